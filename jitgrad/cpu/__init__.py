@@ -1,0 +1,1 @@
+"""The CPU: its targets, heuristics, memory, thread pool and launch."""

@@ -1,0 +1,13 @@
+"""The errors of jitgrad's own. Bad input otherwise raises Python's: TypeError, ValueError, IndexError, MemoryError."""
+
+
+class CompilerError(RuntimeError):
+    """The compiler broke one of its own rules: a fault in jitgrad or in a pass, never in the user's data."""
+
+
+class ScheduleError(ValueError):
+    """A schedule does not fit its kernel."""
+
+
+class TracingError(TypeError):
+    """Python asked for a value that exists only when the compiled function runs."""

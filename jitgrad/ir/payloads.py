@@ -1,0 +1,120 @@
+"""The frozen records that nodes carry as `arg`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from jitgrad.ir.dtypes import DType, Scalar
+from jitgrad.ir.opcodes import Ops
+
+if TYPE_CHECKING:
+    from jitgrad.ir.affine import Affine
+    from jitgrad.ir.uop import UOp
+
+Index: TypeAlias = "int | Affine"
+Shape: TypeAlias = "tuple[Index, ...]"
+
+
+@dataclass(frozen=True, slots=True)
+class Param:
+    number: int
+    shape: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    """A run-time extent between `low` and `high`. Extents of one name are equal."""
+
+    name: str
+    low: int = 0
+    high: int = 2**40
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Evenly spaced places along an axis, all inside the longer side. `extent` is the result's."""
+
+    start: Index
+    step: int
+    extent: Index
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """Windows slide along `axis`, and the axis `taps` runs through each. `extent` is the result's along `axis`."""
+
+    axis: int
+    taps: int
+    stride: int
+    dilation: int
+    extent: Index
+
+
+@dataclass(frozen=True, slots=True)
+class Reduction:
+    """`op` is ADD, MUL, MAX, MIN, AND, OR or ARGMAX, and `axes` are sorted and not negative."""
+
+    op: Ops
+    axes: tuple[int, ...]
+
+
+def identity(op: Ops, dtype: DType) -> Scalar:
+    """What a reduction of nothing gives."""
+    if op in (Ops.MAX, Ops.ARGMAX):
+        return dtype.lowest
+    return dtype.highest if op is Ops.MIN else dtype.convert({Ops.ADD: 0, Ops.OR: 0, Ops.MUL: 1, Ops.AND: -1}[op])
+
+
+@dataclass(frozen=True)
+class Composite(ABC):
+    """An operation that stays one node until it is compiled. Subclasses add their settings as fields."""
+
+    shape: Shape
+
+    @abstractmethod
+    def decompose(self, *sources: UOp) -> UOp:
+        """The same value from simpler operations, which may be composites too."""
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """A closed graph: `params[i]` is the PARAM numbered `i`, and no BUFFER is among the results' sources."""
+
+    params: tuple[UOp, ...]
+    results: tuple[UOp, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class WhileLoop:
+    """Both functions take the state and then the captured values. One gives a lone bool, the other the next state."""
+
+    condition: Function
+    body: Function
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """`size` elements: a buffer of the program (or an argument of a kernel), or scratch that one thread owns."""
+
+    number: int
+    size: Index
+    space: Literal["global", "scratch"] = "global"
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    """How a STORE writes. Points of its first `ordered` ranges may hit one element, so they run in order."""
+
+    accumulate: bool = False
+    ordered: int = 0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Variable:
+    """A name with identity. A counter has bounds."""
+
+    name: str
+    shape: tuple[int, ...] = ()
+    bounds: tuple[int, int] | None = None

@@ -1,0 +1,50 @@
+"""The statements of the tile level, and the kernel that they make up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jitgrad.ir import dtypes
+from jitgrad.ir.opcodes import Ops
+from jitgrad.ir.payloads import Index
+from jitgrad.ir.uop import UOp
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The parts of a LOOP node: `body` runs for `counter` from `start` up to `stop`, perhaps not at all.
+
+    Each `carried` variable begins as its `initial` value and takes its `following` one after each pass, all at once.
+    All three have one shape. RESULT reads what is left at the end.
+    """
+
+    initial: tuple[UOp, ...]
+    carried: tuple[UOp, ...]
+    following: tuple[UOp, ...]
+    counter: UOp
+    start: UOp
+    stop: UOp
+    body: UOp
+
+    @staticmethod
+    def of(node: UOp) -> Loop:
+        count, src = (len(node.src) - 4) // 3, node.src
+        return Loop(src[:count], src[count : 2 * count], src[2 * count : 3 * count], *src[-4:])
+
+    def node(self) -> UOp:
+        head = (self.counter, self.start, self.stop, self.body)
+        return UOp(Ops.LOOP, dtypes.void, self.initial + self.carried + self.following + head)
+
+
+@dataclass(frozen=True)
+class TileKernel:
+    """`body` runs once for each value of the variable `task` below `tasks`, in any order and on any thread.
+
+    `arguments` are its global MEMORY nodes and then its SIZE nodes. Scratch holds nothing when a task begins.
+    """
+
+    name: str
+    arguments: tuple[UOp, ...]
+    task: UOp
+    tasks: Index
+    body: UOp

@@ -1,0 +1,245 @@
+"""The node: an immutable operation on other nodes, interned so that equal means identical."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import ref
+
+from jitgrad.ir import dtypes
+from jitgrad.ir.bounds import Bounds, bounds_of
+from jitgrad.ir.dtypes import DType, Scalar
+from jitgrad.ir.opcodes import COMPARISONS, Ops
+from jitgrad.ir.operators import Operators
+from jitgrad.ir.payloads import Shape
+from jitgrad.ir.shapes import SHAPE_RULES
+
+
+class Origin(NamedTuple):
+    """The line of the user's program that made a node."""
+
+    file: str
+    line: int
+
+
+_interned: dict[tuple[Any, ...], ref[UOp]] = {}
+_serials = itertools.count()
+_CONST, _LEAF, _DETACH, _WHERE = Ops.CONST, Ops.LEAF, Ops.DETACH, Ops.WHERE
+_KEEP: Any = object()
+
+
+class UOp(Operators):
+    """`op`, `dtype`, `src` and `arg` are the node. The other attributes follow from them or stand beside them."""
+
+    __slots__ = (
+        *("op", "dtype", "src", "arg", "shape", "serial", "tracked", "origin", "value"),
+        *("_bounds", "_ranges", "_index", "__weakref__"),
+    )
+
+    op: Ops
+    dtype: DType
+    src: tuple[UOp, ...]
+    arg: Any
+    shape: Shape
+    serial: int
+    """Grows with each new node, so sources come first."""
+    tracked: bool
+    """Whether a gradient can flow from here to a LEAF."""
+    origin: Origin | None
+    value: Any
+    """The buffer that holds this node's value, once eager code has computed it."""
+    _bounds: Bounds | None
+    _ranges: frozenset[UOp] | None
+    _index: Any
+
+    def __new__(cls, op: Ops, dtype: DType, src: Iterable[UOp] = (), arg: Any = None) -> UOp:
+        src = tuple(src)
+        if op is _CONST:
+            arg = dtype.convert(arg)
+            key = (op, dtype, src, arg.hex() if dtype.is_float else arg)  # Python holds 0.0 == -0.0 and nan != nan
+        else:
+            key = (op, dtype, src, arg)
+        known = _interned.get(key)
+        if known is not None and (node := known()) is not None:
+            return node
+        node = object.__new__(_Draft)
+        node.op = op
+        node.dtype = dtype
+        node.src = src
+        node.arg = arg
+        node.shape = SHAPE_RULES[op](src, arg)
+        node.serial = next(_serials)
+        node.origin = node.value = node._bounds = node._ranges = node._index = None
+        node.tracked = op is _LEAF
+        for source in src:
+            if source.tracked:
+                node.tracked = op is not _DETACH and dtype.kind in ("float", "void")
+                break
+        node.__class__ = UOp
+        # `setdefault` is atomic, so two threads that build one node agree on it.
+        entry = ref(node, partial(_interned.pop, key))
+        if (winner := _interned.setdefault(key, entry)()) is not None:
+            return winner
+        _interned[key] = entry
+        return node
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("op", "dtype", "src", "arg", "shape"):
+            raise AttributeError(f"a UOp is immutable: use replace({name}=...)")
+        object.__setattr__(self, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UOp, (self.op, self.dtype, self.src, self.arg)
+
+    def __repr__(self) -> str:
+        order = self.toposort()
+        readers = dict.fromkeys(order, 0)
+        for source in itertools.chain.from_iterable(node.src for node in order):
+            readers[source] += 1
+        names: dict[UOp, str] = {}
+        parts: list[str] = []
+        pending: list[UOp | str] = [self]
+        while pending:
+            item = pending.pop()
+            if isinstance(item, str) or item in names:
+                parts.append(item if isinstance(item, str) else names[item])
+                continue
+            close = ")" if item.arg is None else f", arg={item.arg!r})"
+            if readers[item] > 1:
+                names[item] = f"x{len(names)}"
+                parts.append(f"({names[item]} := ")
+                close += ")"
+            parts.append(f"UOp({item.op!r}, {item.dtype!r}" + (", (" if item.src else ""))
+            pending.append((",)" if len(item.src) == 1 else ")" if item.src else "") + close)
+            for place, source in reversed(list(enumerate(item.src))):
+                pending += (source, ", ") if place else (source,)
+        return "".join(parts)
+
+    @staticmethod
+    def const(dtype: DType, value: Scalar) -> UOp:
+        return UOp(_CONST, dtype, (), value)
+
+    def apply(self, op: Ops, *operands: UOp | Scalar) -> UOp:
+        dtype = self.dtype
+        if op is _WHERE:
+            sides = [side.dtype for side in operands[1:] if isinstance(side, UOp)]
+            dtype = sides[0] if sides else python_dtype(*operands[1:])
+        src = [each if isinstance(each, UOp) else UOp(_CONST, dtype, (), each) for each in operands]
+        return UOp(op, dtypes.bool if op in COMPARISONS else dtype, src)
+
+    def cast(self, dtype: DType) -> UOp:
+        return self if dtype is self.dtype else UOp(Ops.CAST, dtype, (self,))
+
+    def bitcast(self, dtype: DType) -> UOp:
+        return self if dtype is self.dtype else UOp(Ops.BITCAST, dtype, (self,))
+
+    def replace(
+        self, op: Ops | None = None, dtype: DType | None = None, src: Iterable[UOp] | None = None, arg: Any = _KEEP
+    ) -> UOp:
+        """This node with some fields changed. It keeps the source line."""
+        sources = self.src if src is None else tuple(src)
+        if sources == self.src and op is None and dtype is None and arg is _KEEP:
+            return self
+        return UOp(op or self.op, dtype or self.dtype, sources, self.arg if arg is _KEEP else arg).made_for(self)
+
+    def made_for(self, original: UOp) -> UOp:
+        """This node, which takes the source line of the one it stands for unless it has its own."""
+        if original.origin is not None and self.origin is None:
+            self.origin = original.origin
+        return self
+
+    def toposort(self, enter: Callable[[UOp], bool] | None = None) -> list[UOp]:
+        """Every node under this one, sources first. A node that `enter` refuses is listed without its sources."""
+        return toposort((self,), enter)
+
+    def substitute(self, replacements: Mapping[UOp, UOp]) -> UOp:
+        """This graph with some nodes replaced. The replacements are not searched again."""
+        rebuilt: dict[UOp, UOp] = {}
+        for node in self.toposort(lambda node: node not in replacements):
+            rebuilt[node] = replacements.get(node) or node.replace(src=[rebuilt[source] for source in node.src])
+        return rebuilt[self]
+
+    @property
+    def bounds(self) -> Bounds:
+        """The least and greatest value of any element, wrap-around included."""
+        if self._bounds is None:
+            for node in self.toposort(lambda node: node._bounds is None and not node.dtype.is_float):
+                if node._bounds is None:
+                    node._bounds = bounds_of(node)
+        assert self._bounds is not None
+        return self._bounds
+
+    @property
+    def vmin(self) -> Any:
+        return self.bounds[0]
+
+    @property
+    def vmax(self) -> Any:
+        return self.bounds[1]
+
+    @property
+    def ranges(self) -> frozenset[UOp]:
+        """The RANGE nodes that the value varies with."""
+        if self._ranges is None:
+            for node in self.toposort(lambda node: node._ranges is None):
+                if node._ranges is None:
+                    node._ranges = _free_ranges(node)
+        assert self._ranges is not None
+        return self._ranges
+
+    @property
+    def bound_ranges(self) -> tuple[UOp, ...]:
+        """The ranges that a FOLD or STORE runs through."""
+        return self.src[1:] if self.op is Ops.FOLD else self.src[4:] if self.op is Ops.STORE else ()
+
+
+class _Draft(UOp):
+    """A node under construction, whose fields can still be set, and at the speed of plain slots."""
+
+    __slots__ = ()
+    __setattr__ = object.__setattr__
+    __delattr__ = object.__delattr__
+
+
+def _free_ranges(node: UOp) -> frozenset[UOp]:
+    found = frozenset((node,) if node.op is Ops.RANGE else ())
+    for source in node.src:
+        if not (more := source.ranges) <= found:
+            found = found | more if found else more
+    return found.difference(bound) if (bound := node.bound_ranges) else found
+
+
+def python_dtype(*values: Any) -> DType:
+    """The dtype that Python scalars make when no tensor decides it."""
+    if any(isinstance(value, float) for value in values):
+        return dtypes.float32
+    return dtypes.bool if all(isinstance(value, bool) for value in values) else dtypes.int64
+
+
+def sink(nodes: Iterable[UOp]) -> UOp:
+    return UOp(Ops.SINK, dtypes.void, nodes)
+
+
+def toposort(roots: Iterable[UOp], enter: Callable[[UOp], bool] | None = None) -> list[UOp]:
+    """Every node under the roots, once, with sources first and from left to right."""
+    order: list[UOp] = []
+    seen: set[UOp] = set()
+    path: list[UOp] = []
+    unvisited = [iter(roots)]
+    while unvisited:
+        for node in unvisited[-1]:
+            if node in seen:
+                continue
+            seen.add(node)
+            if node.src and (enter is None or enter(node)):
+                path.append(node)
+                unvisited.append(iter(node.src))
+                break
+            order.append(node)
+        else:
+            unvisited.pop()
+            if path:
+                order.append(path.pop())
+    return order

@@ -1,0 +1,1 @@
+"""Emit, compile and load LLVM IR. This is the only importer of llvmlite."""

@@ -1,0 +1,60 @@
+"""The one record of settings: read once from `JITGRAD_*` variables, and changed for a block by `options`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    """Settings for compiling and running. All of them are part of the key of a compiled function."""
+
+    debug: int = 0
+    """1 verifies the IR after each pass and prints each kernel as it is compiled."""
+
+    threads: int = 0
+    """The most threads that a call uses. 0 means every core that the process may use."""
+
+    def __post_init__(self) -> None:
+        for name in ("debug", "threads"):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < 0:
+                raise ValueError(f"option {name} must be a whole number from 0 up, not {value!r}")
+
+    def changed(self, **changes: Any) -> Options:
+        known = [field.name for field in fields(self)]
+        for name in changes:
+            if name not in known:
+                raise TypeError(f"unknown option {name!r}; the options are {', '.join(known)}")
+        return replace(self, **changes)
+
+
+def _from_environment() -> Options:
+    found: dict[str, Any] = {}
+    for field in fields(Options):
+        variable = f"JITGRAD_{field.name.upper()}"
+        if text := os.environ.get(variable):
+            try:
+                found[field.name] = type(field.default)(text)  # type: ignore[call-arg]
+            except ValueError:
+                raise ValueError(f"{variable} must be a whole number, not {text!r}") from None
+    return Options(**found)
+
+
+_current = ContextVar("jitgrad options", default=_from_environment())  # noqa: B039 (the record is frozen)
+current_options = _current.get
+
+
+@contextmanager
+def options(**changes: Any) -> Iterator[Options]:
+    """Change settings for a block, in this thread: `with jg.options(threads=1): ...`."""
+    token = _current.set(current_options().changed(**changes))
+    try:
+        yield current_options()
+    finally:
+        _current.reset(token)
