@@ -40,7 +40,7 @@ def _from_environment() -> Options:
         variable = f"JITGRAD_{field.name.upper()}"
         if text := os.environ.get(variable):
             try:
-                found[field.name] = type(field.default)(text)  # type: ignore[call-arg]
+                found[field.name] = type(getattr(Options, field.name))(text)
             except ValueError:
                 raise ValueError(f"{variable} must be a whole number, not {text!r}") from None
     return Options(**found)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import struct
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ class Origin(NamedTuple):
 _interned: dict[tuple[Any, ...], ref[UOp]] = {}
 _serials = itertools.count()
 _CONST, _LEAF, _DETACH, _WHERE = Ops.CONST, Ops.LEAF, Ops.DETACH, Ops.WHERE
+_bits = struct.Struct("d").pack
 _KEEP: Any = object()
 
 
@@ -58,13 +60,13 @@ class UOp(Operators):
         src = tuple(src)
         if op is _CONST:
             arg = dtype.convert(arg)
-            key = (op, dtype, src, arg.hex() if dtype.is_float else arg)  # Python holds 0.0 == -0.0 and nan != nan
+            key = (op, dtype, src, _bits(arg) if dtype.is_float else arg)  # Python holds 0.0 == -0.0 and nan != nan
         else:
             key = (op, dtype, src, arg)
         known = _interned.get(key)
         if known is not None and (node := known()) is not None:
             return node
-        node = object.__new__(_Draft)
+        node = object.__new__(_draft)
         node.op = op
         node.dtype = dtype
         node.src = src
@@ -199,8 +201,11 @@ class _Draft(UOp):
     """A node under construction, whose fields can still be set, and at the speed of plain slots."""
 
     __slots__ = ()
-    __setattr__ = object.__setattr__
+    __setattr__ = object.__setattr__  # type: ignore[assignment]
     __delattr__ = object.__delattr__
+
+
+_draft: type[UOp] = _Draft
 
 
 def _free_ranges(node: UOp) -> frozenset[UOp]:
