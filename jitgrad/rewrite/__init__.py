@@ -1,0 +1,8 @@
+"""Patterns over nodes, tables of rules, the rewriting of whole graphs, and the driver that runs passes."""
+
+from jitgrad.rewrite.graph import graph_rewrite
+from jitgrad.rewrite.matcher import PatternMatcher, Rule
+from jitgrad.rewrite.passes import Pass, PassManager
+from jitgrad.rewrite.pattern import UPat
+
+__all__ = ["Pass", "PassManager", "PatternMatcher", "Rule", "UPat", "graph_rewrite"]
