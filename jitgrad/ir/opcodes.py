@@ -122,6 +122,13 @@ class Ops(Enum):
     AFTER = auto()  # (memory, *statements or variables); the version of the memory that they leave
     RARELY = auto()  # WHERE, whose true side is computed only when some element needs it
 
+    # Instructions that only some targets have, on floats.
+    SCALE = auto()  # (x, n): x * 2**n rounded once, for a whole n
+    EXPONENT = auto()  # floor(log2(abs(x))), denormals included; -inf for a zero
+    MANTISSA = auto()  # x scaled by a power of two to lie from 0.75 up to 1.5; 1 for a zero or inf, NaN below zero
+    RSQRT_ESTIMATE = auto()  # float32; RSQRT within 2**-14, and with its special values
+    LOOKUP = auto()  # (int32 index,), arg: a tuple of float32 values; arg[index % len(arg)]
+
 
 def _between(first: Ops, last: Ops) -> frozenset[Ops]:
     return frozenset(op for op in Ops if first.value <= op.value <= last.value)
@@ -129,7 +136,7 @@ def _between(first: Ops, last: Ops) -> frozenset[Ops]:
 
 ARITHMETIC = _between(Ops.CAST, Ops.FMA)
 MATHS = _between(Ops.EXP, Ops.HYPOT)
-MACHINE = frozenset({Ops.RARELY})
+MACHINE = _between(Ops.RARELY, Ops.LOOKUP)
 """Elementwise operations that only the expansions of maths functions make."""
 ELEMENTWISE = ARITHMETIC | MATHS | MACHINE
 MOVEMENT = _between(Ops.RESHAPE, Ops.SPREAD)

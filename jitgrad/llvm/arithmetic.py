@@ -14,7 +14,7 @@ from jitgrad.errors import CompilerError
 from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.dtypes import Scalar
 from jitgrad.ir.target import Target
-from jitgrad.llvm.text import Code, constant, suffix_of, type_of
+from jitgrad.llvm.text import Code, constant, constant_vector, suffix_of, type_of
 
 
 def emit_elementwise(code: Code, node: UOp, operands: Sequence[str], lanes: int, target: Target) -> str:
@@ -247,6 +247,67 @@ def _bitcast(lanes: _Lanes, node: UOp, value: str) -> str:
     return lanes.convert("bitcast", value, node.dtype)
 
 
+# Instructions of particular targets.
+
+
+def _by_register(lanes: _Lanes, width: int, result: DType, operands: Sequence[str], emit: Callable[..., str]) -> str:
+    """Apply `emit(register, *operands)`, which takes exactly `width` lanes, to operands of any number of lanes."""
+    code, count = lanes.code, lanes.count
+    register = _Lanes(code, lanes.dtype, width, lanes.target)
+    if count == width:
+        return emit(register, *operands)
+    if count == 1:
+        vectors = [code.value(f"insertelement {register.type} poison, {lanes.type} {each}, i32 0") for each in operands]
+        return code.value(f"extractelement {type_of(result, width)} {emit(register, *vectors)}, i32 0")
+    parts = []
+    for start in range(0, count, width):
+        picks = [(start + lane) % count for lane in range(width)]
+        parts.append(emit(register, *(code.shuffle(lanes.dtype, count, each, "poison", picks) for each in operands)))
+    if count < width:
+        return code.shuffle(result, width, parts[0], "poison", range(count))
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [code.shuffle(result, width, low, high, range(2 * width)) for low, high in pairs]
+        width *= 2
+    return parts[0]
+
+
+def _avx512(name: str, control: str = "", rounding: str = ", i32 4") -> _Row:
+    """A masked instruction with every lane on. A `rounding` of 4 is the current mode."""
+
+    def emit(register: _Lanes, *operands: str) -> str:
+        callee = f"llvm.x86.avx512.{name}.{'ps' if register.dtype is dtypes.float32 else 'pd'}.512"
+        arguments = "".join(f"{register.type} {operand}, " for operand in operands)
+        mask = f"{register.type} zeroinitializer, i{register.count} -1"
+        return register.code.value(f"call {register.type} @{callee}({arguments}{control}{mask}{rounding})")
+
+    return lambda lanes, node, *operands: _by_register(lanes, 512 // lanes.dtype.bits, node.dtype, operands, emit)
+
+
+_PERMUTES = {
+    4: (8, "call <8 x float> @llvm.x86.avx.vpermilvar.ps.256(<8 x float> {0}, <8 x i32> {index})"),
+    16: (16, "call <16 x float> @llvm.x86.avx512.permvar.sf.512(<16 x float> {0}, <16 x i32> {index})"),
+    32: (
+        16,
+        "call <16 x float> @llvm.x86.avx512.vpermi2var.ps.512(<16 x float> {0}, <16 x i32> {index}, <16 x float> {1})",
+    ),
+}
+"""For each size of table, the lanes of the instruction that reads it, and its call."""
+
+
+def _lookup(lanes: _Lanes, node: UOp, index: str) -> str:
+    width, call = _PERMUTES[len(node.arg)]
+    table = node.arg * max(width // len(node.arg), 1)
+    registers = [constant_vector(node.dtype, table[start : start + width]) for start in range(0, len(table), width)]
+    return _by_register(
+        lanes,
+        width,
+        node.dtype,
+        [index],
+        lambda register, part: register.code.value(call.format(*registers, index=part)),
+    )
+
+
 _TABLE: dict[Ops, _Row] = {
     Ops.CAST: _cast,
     Ops.BITCAST: _bitcast,
@@ -282,4 +343,9 @@ _TABLE: dict[Ops, _Row] = {
     Ops.FMA: _by_kind(
         _intrinsic("fma"), lambda lanes, node, a, b, c: lanes.instruction("add", lanes.instruction("mul", a, b), c)
     ),
+    Ops.SCALE: _avx512("mask.scalef"),
+    Ops.EXPONENT: _avx512("mask.getexp"),
+    Ops.MANTISSA: _avx512("mask.getmant", control="i32 15, "),  # from 3/4 to 3/2, positive, NaN for a negative
+    Ops.RSQRT_ESTIMATE: _avx512("rsqrt14", rounding=""),
+    Ops.LOOKUP: _lookup,
 }

@@ -24,6 +24,20 @@ def _power(base: Array, exponent: Array) -> Any:
     )
 
 
+def _scale(x: Array, power: Array) -> Any:
+    reach = 1 << 12  # past every float's range, and within that of `ldexp`'s integers
+    return np.where(np.isnan(power), power, np.ldexp(x, np.clip(power, -reach, reach).astype(np.int32)))
+
+
+def _exponent(x: Array) -> Any:
+    return np.where(np.isfinite(x) & (x != 0), np.frexp(x)[1] - 1, np.log2(abs(x)))
+
+
+def _mantissa(x: Array) -> Any:
+    mantissa = np.where(np.isinf(x) | (x == 0), 1, np.frexp(x)[0])
+    return np.where(x < 0, np.nan, np.where(mantissa < 0.75, 2 * mantissa, mantissa))
+
+
 OF_OPERANDS: dict[Ops, Callable[..., Any]] = {
     Ops.NEG: np.negative,
     Ops.NOT: np.invert,
@@ -79,6 +93,10 @@ OF_OPERANDS: dict[Ops, Callable[..., Any]] = {
     Ops.IDIV: np.floor_divide,
     Ops.IMOD: np.remainder,
     Ops.RARELY: np.where,
+    Ops.SCALE: _scale,
+    Ops.EXPONENT: _exponent,
+    Ops.MANTISSA: _mantissa,
+    Ops.RSQRT_ESTIMATE: lambda x: 1 / np.sqrt(x),
 }
 """Functions of the operands alone. The result is then rounded to the node's dtype. Maths functions get float64."""
 
@@ -109,6 +127,7 @@ OF_NODE: dict[Ops, Callable[..., Array]] = {
     Ops.CAST: _cast,
     Ops.BITCAST: _bitcast,
     Ops.AFFINE: _affine,
+    Ops.LOOKUP: lambda node, index: rounded(node.arg, node.dtype)[index % len(node.arg)],
 }
 """Functions that also read the node, and give an array of its dtype."""
 

@@ -1,0 +1,110 @@
+"""Powers and roots: pow on floats, with C99's special values, and on integers; rsqrt; hypot."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+
+from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir.target import Target
+from jitgrad.tile.maths.exponentials import clamp_exponent, precise_exp
+from jitgrad.tile.maths.floats import binade, copysign, exact_product, has_float_instructions, rarely, sqrt
+from jitgrad.tile.maths.logarithms import precise_log
+
+_COMMON_EXPONENT_BITS = 6
+"""Any base but 0, 1 and -1 overflows every integer type with an exponent that has more bits."""
+
+
+def _estimates_rsqrt(x: UOp, target: Target) -> bool:
+    return x.dtype is dtypes.float32 and has_float_instructions(target)
+
+
+def rsqrt(x: UOp, target: Target) -> UOp:
+    if not _estimates_rsqrt(x, target):
+        return 1 / sqrt(x)
+    estimate = x.unary(Ops.RSQRT_ESTIMATE)
+    miss = (x * estimate).fma(-estimate, 1)  # NaN for 0 and inf, whose estimates are exact
+    return miss.eq(miss).where((estimate * 0.5).fma(miss, estimate), estimate)
+
+
+def hypot(a: UOp, b: UOp, target: Target) -> UOp:
+    a, b = abs(a), abs(b)
+    unit = binade(a.maximum(b))
+    inverse = 1 / unit
+    first, second = a * inverse, b * inverse
+    return (a.eq(math.inf) | b.eq(math.inf)).where(math.inf, sqrt(first.fma(first, second * second)) * unit)
+
+
+def power(base: UOp, exponent: UOp, target: Target) -> UOp:
+    if exponent.op is Ops.CONST and exponent.arg in _SHORT_POWERS:
+        return _SHORT_POWERS[exponent.arg](base, target)
+    size = abs(base)
+    high, low = precise_log(size, target)
+    product, product_low = exact_product(exponent, high)
+    clamped = clamp_exponent(product)
+    tail = clamped.eq(product).where(exponent.fma(low, product_low), 0)
+    magnitude = (size.eq(1) | exponent.eq(0)).where(1, precise_exp(clamped, target, tail))
+    half = exponent * 0.5
+    signed = half.unary(Ops.TRUNC).ne(half).where(copysign(magnitude, base), magnitude)
+    fractional = ((base < 0) & (base > -math.inf)).where(math.nan, magnitude)
+    return exponent.unary(Ops.TRUNC).eq(exponent).where(signed, fractional)
+
+
+def _root_base(x: UOp) -> UOp:
+    """Fractional powers take -0 and -inf as positive, which roots do not."""
+    return x.eq(-math.inf).where(math.inf, x + 0.0)
+
+
+def _square(x: UOp) -> UOp:
+    return x * x
+
+
+def _inverse_cubed_root(x: UOp, target: Target) -> UOp:
+    """`x**-1.5`, with the least use of the divider."""
+    if _estimates_rsqrt(x, target):
+        return rsqrt(x, target) / x
+    inverse = 1 / x
+    return inverse * sqrt(inverse)
+
+
+_SHORT_POWERS: dict[float, Callable[[UOp, Target], UOp]] = {
+    0: lambda x, target: x.eq(x).where(UOp.const(x.dtype, 1), 1),
+    1: lambda x, target: x,
+    2: lambda x, target: x * x,
+    3: lambda x, target: x * x * x,
+    4: lambda x, target: _square(x * x),
+    -1: lambda x, target: 1 / x,
+    -2: lambda x, target: _square(1 / x),
+    0.5: lambda x, target: sqrt(_root_base(x)),
+    1.5: lambda x, target: abs(x) * sqrt(_root_base(x)),
+    -0.5: lambda x, target: rsqrt(_root_base(x), target),
+    -1.5: lambda x, target: _inverse_cubed_root(_root_base(x), target),
+}
+"""The exponents that take at most three roundings, and so stay within the error of the general method."""
+
+
+def integer_power(base: UOp, exponent: UOp) -> UOp:
+    """The power, wrapped around. A negative exponent gives the reciprocal rounded towards 0, and 0 for a base of 0."""
+    dtype = base.dtype
+    if exponent.op is Ops.CONST and exponent.arg > 0:
+        squares = enumerate(_squares(base, exponent.arg.bit_length()))
+        return reduce(operator.mul, (square for bit, square in squares if exponent.arg >> bit & 1))
+    # Squaring leaves 0, or 1 + d where d * d wraps to 0. From there on the power is 1 + d times the rest.
+    steps = max(dtype.bits // 2, _COMMON_EXPONENT_BITS)
+    *squares_used, last = _squares(base, steps + 1)
+    factors = [(exponent & (1 << bit)).ne(0).where(square, 1) for bit, square in enumerate(squares_used)]
+    common = reduce(operator.mul, factors[:_COMMON_EXPONENT_BITS])
+    rest = exponent >> steps
+    closing = (last.eq(0) & rest.ne(0)).where(0, (last - 1) * rest + 1)
+    general = reduce(operator.mul, (*factors[_COMMON_EXPONENT_BITS:], closing), common)
+    general = ((exponent < 0) & abs(base).ne(1)).where(0, general)
+    return rarely((exponent >> _COMMON_EXPONENT_BITS).ne(0), general, common)
+
+
+def _squares(base: UOp, count: int) -> list[UOp]:
+    squares = [base]
+    while len(squares) < count:
+        squares.append(_square(squares[-1]))
+    return squares
