@@ -1,0 +1,29 @@
+"""Takes a contestant's results and gives a short answer, which can be saved and compared with another's."""
+
+import numpy as np
+
+SKETCH_LENGTH = 127
+TOLERANCE = 1e-4
+"""By norm. Each side may be 1e-5 from the truth in each of several layers."""
+LOSS_TOLERANCE = 0.02
+"""Of how far the loss has fallen. Adam magnifies the rounding of gradients that are near zero."""
+
+
+def sketch(results: list[np.ndarray]) -> list[float]:
+    """Sums of all the values under random weights. The distance between two sketches estimates that of the results."""
+    values = np.concatenate([result.ravel() for result in results], dtype=np.float64)
+    values *= np.random.default_rng(0).standard_normal(values.size)
+    return np.bincount(np.arange(values.size) % SKETCH_LENGTH, values).tolist()
+
+
+def results_agree(answer: list[float], reference: list[float]) -> bool:
+    return _within(answer, reference, TOLERANCE * np.linalg.norm(reference))
+
+
+def losses_agree(losses: list[float], reference: list[float]) -> bool:
+    fall = np.linalg.norm(np.subtract(reference, reference[0]))
+    return losses[-1] < losses[0] and _within(losses, reference, LOSS_TOLERANCE * fall)
+
+
+def _within(answer: list[float], reference: list[float], distance: float) -> bool:
+    return len(answer) == len(reference) and bool(np.linalg.norm(np.subtract(answer, reference)) <= distance)

@@ -1,0 +1,43 @@
+"""jitgrad, through its public API with default options."""
+
+from types import SimpleNamespace
+
+import jitgrad.nn.functional as F
+
+import jitgrad as jg
+from benchmarks.frameworks import (
+    ELEMENTWISE,
+    LAYERS,
+    LEARNING_RATE,
+    Framework,
+    functions_of,
+    parameters_of,
+    training_step,
+)
+from jitgrad import Tensor, optim
+
+
+class Jitgrad(Framework):
+    xp = SimpleNamespace(
+        **functions_of(jg, ELEMENTWISE),
+        **functions_of(F, LAYERS),
+        permute=jg.permute_dims,
+        unstack=jg.unstack,
+        nchw=lambda x: x,
+    )
+
+    def tensor(self, array, layout):
+        return Tensor(array).realize()
+
+    def weight(self, array, layout):
+        return Tensor(array, requires_grad=self.case.kind == "training").realize()
+
+    def eager(self, weights):
+        function = self.bind(weights)
+        return lambda *inputs: function(*inputs).realize()
+
+    def compiled(self, weights):
+        return jg.jit(self.bind(weights))
+
+    def training(self, weights):
+        return jg.jit(training_step(self.bind(weights), optim.Adam(parameters_of(weights), lr=LEARNING_RATE)))

@@ -1,0 +1,70 @@
+"""Runs the contestants, one at a time, and gives their figures."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from benchmarks import worker
+from benchmarks.contestants import CONTESTANTS, US
+from benchmarks.floor import Machine
+from benchmarks.processes import KEEP_FREED_MEMORY, ContestantError, Process
+from benchmarks.results import Entry, Row, judge
+from benchmarks.worker import Job
+from benchmarks.workloads import GROUP_OF, draw_case
+
+ROUNDS = 3
+"""The contestants take turns, so that a slow spell of the machine falls on all of them."""
+CACHE_VARIABLES = ("JITGRAD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME")
+
+
+def race(
+    workloads: list[str], contestants: list[str], seed: int, machine: Machine, saved: dict[str, dict[str, Entry]]
+) -> Iterator[Row]:
+    """A row for each workload. `saved` holds, by workload, the entries of contestants who do not run."""
+    with ExitStack() as stack:
+        processes = {
+            name: stack.enter_context(closing(Process(name, {} if name == US else KEEP_FREED_MEMORY)))
+            for name in contestants
+        }
+        for workload in workloads:
+            case = draw_case(workload, seed)
+            running = {name: process for name, process in processes.items() if case.kind in CONTESTANTS[name].kinds}
+            entries = {name: _enter(running[name], Job(name, workload, seed, machine.threads)) for name in running}
+            entries = judge(saved.get(workload, {}) | entries, case.kind == "training")
+            entries |= _time(running, entries)
+            yield Row(GROUP_OF[workload], workload, case.sizes, machine.floor(case), entries)
+
+
+def _enter(process: Process, job: Job) -> Entry:
+    try:
+        return Entry(process.ask(worker.prepare, job))
+    except ContestantError as error:
+        return Entry([], fault=str(error))
+
+
+def _time(processes: dict[str, Process], entries: dict[str, Entry]) -> dict[str, Entry]:
+    samples: dict[str, list[float]] = {name: [] for name in processes if not entries[name].fault}
+    failed = {}
+    for _ in range(ROUNDS):
+        for name in list(samples):
+            try:
+                samples[name] += processes[name].ask(worker.time_round)
+            except ContestantError as error:
+                failed[name] = Entry([], fault=str(error))
+                del samples[name]
+    return failed | {name: replace(entries[name], seconds=worker.typical(times)) for name, times in samples.items()}
+
+
+def in_fresh_processes(contestant: str, count: int, request: Callable[..., float], argument: Any) -> list[float | str]:
+    """A request's figure, or else its fault, in each of several new processes. The first finds its disk cache empty."""
+    figures: list[float | str] = []
+    with TemporaryDirectory() as cache:
+        for _ in range(count):
+            with closing(Process(contestant, dict.fromkeys(CACHE_VARIABLES, cache))) as process:
+                try:
+                    figures.append(process.ask(request, argument))
+                except ContestantError as error:
+                    figures.append(str(error))
+    return figures
