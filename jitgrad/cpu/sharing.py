@@ -77,8 +77,9 @@ def share_out(
     launch = pool[Pool.LAUNCH] + _LAUNCH
     pool[Pool.LAUNCH] = launch
     with code.count(threads) as index:
-        # Last thread first, so that a worker's share is ready before the thread that wakes it sees its own.
-        thread = threads - index - 1
+        # The caller's and then the workers' from the last: a thread that sees its own share also sees the caller's,
+        # and those of the workers that it wakes.
+        thread = (index == 0).choose(0, threads - index)
         first, end = tasks * thread // threads, tasks * (thread + 1) // threads
         batch_tasks = (end - first + (_MAX_BATCHES - 1)) // _MAX_BATCHES
         batches = (end - first + batch_tasks - 1) // batch_tasks
