@@ -25,7 +25,8 @@ from jitgrad.ir.target import Target
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
-_CODE_GENERATION_LEVEL = 2
+# On vector kernels, level 1 gives code as fast as 2 and 3 do in a tenth less time; 0 spills every accumulator.
+_CODE_GENERATION_LEVEL = 1
 
 # An engine takes 120 KB, and holds on to 9 KB for each library that it has dropped. Here the two are about level.
 _LIBRARIES_PER_ENGINE = 16
