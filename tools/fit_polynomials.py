@@ -178,10 +178,10 @@ POLYNOMIALS = {
     "ATAN": odd_series("atan", mp.atan, 1, (8, 19)),
 }
 
-ERF_EXPONENTS = {float32: (4.0, 7), float64: (6.0, 21)}
+ERF_EXPONENTS = {float32: (4.0, 7), float64: (6.0, 23)}
 """From where erf rounds to 1, and the degree."""
 
-ERF_PIECES = {4: (1.125, 8), 16: (0.25, 5), 32: (0.125, 4)}
+ERF_PIECES = {4: (1.125, 8), 16: (33 / 128, 5)}
 """For each size of look-up table, the pieces' width (the last must reach to where erf is 1) and their degree."""
 
 CONSTANTS = {

@@ -20,8 +20,12 @@ from jitgrad.llvm.text import Code, constant, constant_vector, suffix_of, type_o
 def emit_elementwise(code: Code, node: UOp, operands: Sequence[str], lanes: int, target: Target) -> str:
     """Append the instructions of `node`, whose operands are names or constants of `lanes` lanes."""
     dtype = node.src[-1].dtype if node.src else node.dtype
-    if node.op not in _TABLE or (dtype in dtypes.HALVES and node.op not in (Ops.CAST, Ops.BITCAST, Ops.WHERE)):
-        raise CompilerError(f"{node.op.name} on {dtype} has no instruction: expand_maths must replace it first")
+    if (
+        node.op not in _TABLE
+        or (dtype.is_float and node.op in (Ops.FLOORDIV, Ops.MOD))
+        or (dtype in dtypes.HALVES and node.op not in (Ops.CAST, Ops.BITCAST, Ops.WHERE))
+    ):
+        raise CompilerError(f"{node.op.name} on {dtype} has no instruction: expand_maths must replace it")
     return _TABLE[node.op](_Lanes(code, dtype, lanes, target), node, *operands)
 
 
@@ -285,27 +289,20 @@ def _avx512(name: str, control: str = "", rounding: str = ", i32 4") -> _Row:
 
 
 _PERMUTES = {
-    4: (8, "call <8 x float> @llvm.x86.avx.vpermilvar.ps.256(<8 x float> {0}, <8 x i32> {index})"),
-    16: (16, "call <16 x float> @llvm.x86.avx512.permvar.sf.512(<16 x float> {0}, <16 x i32> {index})"),
-    32: (
-        16,
-        "call <16 x float> @llvm.x86.avx512.vpermi2var.ps.512(<16 x float> {0}, <16 x i32> {index}, <16 x float> {1})",
-    ),
+    4: (8, "call <8 x float> @llvm.x86.avx.vpermilvar.ps.256(<8 x float> {table}, <8 x i32> {index})"),
+    16: (16, "call <16 x float> @llvm.x86.avx512.permvar.sf.512(<16 x float> {table}, <16 x i32> {index})"),
 }
 """For each size of table, the lanes of the instruction that reads it, and its call."""
 
 
 def _lookup(lanes: _Lanes, node: UOp, index: str) -> str:
     width, call = _PERMUTES[len(node.arg)]
-    table = node.arg * max(width // len(node.arg), 1)
-    registers = [constant_vector(node.dtype, table[start : start + width]) for start in range(0, len(table), width)]
-    return _by_register(
-        lanes,
-        width,
-        node.dtype,
-        [index],
-        lambda register, part: register.code.value(call.format(*registers, index=part)),
-    )
+    table = constant_vector(node.dtype, node.arg * (width // len(node.arg)))
+
+    def emit(register: _Lanes, part: str) -> str:
+        return register.code.value(call.format(table=table, index=part))
+
+    return _by_register(lanes, width, node.dtype, [index], emit)
 
 
 _TABLE: dict[Ops, _Row] = {

@@ -61,15 +61,13 @@ def _scale(value: UOp, n: Nearest, target: Target) -> UOp:
     return value * first.bitcast(dtype) * second.bitcast(dtype)
 
 
-def _expm1_near_zero(r: UOp) -> UOp:
-    return (r * r).fma(polynomial(r, coefficients.EXPM1[r.dtype]), r)
-
-
 def _moderate_expm1(x: UOp) -> UOp:
-    """For an `x` whose exponential is a normal float."""
+    """For an `x` no further from 0 than about `_saturation`."""
     n = nearest(x, _LOG2_E, bias=x.dtype.max_exponent)
     power = (n.bits << x.dtype.fraction_bits).bitcast(x.dtype)
-    return power.fma(_expm1_near_zero(take_off(x, n.whole, coefficients.LN2[x.dtype])), power - 1)
+    # float32 happens to hold ln(2) to a thirtieth of an ulp, which is enough for so small an `n`.
+    r = take_off(x, n.whole, coefficients.LN2[x.dtype][: 1 if x.dtype is dtypes.float32 else 2])
+    return power.fma((r * r).fma(polynomial(r, coefficients.EXPM1[x.dtype]), r), power - 1)
 
 
 def _saturation(x: UOp) -> float:
@@ -114,7 +112,7 @@ def erf(x: UOp, target: Target) -> UOp:
 
 def _piecewise(x: UOp, width: float, columns: tuple[tuple[float, ...], ...]) -> UOp:
     """A polynomial about each multiple of `width` from 0 up, and a constant beyond the last."""
-    x = x.minimum((len(columns[0]) - 0.501) * width)
+    x = x.minimum((len(columns[0]) - 0.501) * width)  # just short of rounding to a piece that is not there
     piece = nearest(x, 1 / width)
     looked_up = [UOp(Ops.LOOKUP, x.dtype, (piece.bits,), column) for column in columns]
     return polynomial(take_off(x, piece.whole, (width,)), looked_up)

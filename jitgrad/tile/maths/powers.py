@@ -70,7 +70,7 @@ def _inverse_cubed_root(x: UOp, target: Target) -> UOp:
 
 
 _SHORT_POWERS: dict[float, Callable[[UOp, Target], UOp]] = {
-    0: lambda x, target: x.eq(x).where(UOp.const(x.dtype, 1), 1),
+    0: lambda x, target: x.eq(x).where(UOp.const(x.dtype, 1), 1),  # keeps the shape of x
     1: lambda x, target: x,
     2: lambda x, target: x * x,
     3: lambda x, target: x * x * x,

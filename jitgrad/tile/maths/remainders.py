@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.target import Target
 from jitgrad.tile.maths.floats import binade, bits_of, bits_of_power, copysign, exact_product, rarely
@@ -42,7 +40,7 @@ def _distant_residue(a: UOp, b: UOp) -> UOp:
     dtype = a.dtype
     width = dtype.fraction_bits
     a_unit, b_unit = binade(a), binade(b)
-    digits, modulus = a / a_unit * 2**width, b / b_unit * 2**width
+    digits, modulus = a / a_unit * 2.0**width, b / b_unit * 2.0**width
     distance = (bits_of(a_unit) - bits_of(b_unit)) >> width
 
     def residue(value: UOp) -> UOp:
@@ -58,4 +56,4 @@ def _distant_residue(a: UOp, b: UOp) -> UOp:
     for bit in reversed(range(steps)):
         square = product(power, power)
         power = residue((distance & (1 << bit)).ne(0).where(square + square, square))
-    return residue(product(power, residue(digits))) * math.ldexp(1, -width) * b_unit
+    return residue(product(power, residue(digits))) * 2.0**-width * b_unit
