@@ -113,10 +113,12 @@ def erf_pieces(count: int, width: float, degree: int) -> list[list[float]]:
     half = mp.mpf(width) / 2
     first = Fit("erf(x) / x near 0", lambda x: mp.erf(x) / x, lambda x: x / mp.erf(x), 0, half, {float32: degree - 1})
     pieces = [[0.0, *fitted(first, float32)]]
-    for centre in (place * width for place in range(1, count)):
+    for place in range(1, count):
+        centre = place * width
+        bend = mp.erfc(centre + half) if place == count - 1 else 0  # so that the last piece ends at exactly 1
         piece = Fit(
             f"erf near {centre}",
-            lambda x, centre=centre: mp.erf(centre + x),
+            lambda x, centre=centre, bend=bend: mp.erf(centre + x) + bend * (x / half) ** 3,
             lambda x, centre=centre: 1 / mp.erf(centre + x),
             -half,
             half,
@@ -181,12 +183,13 @@ POLYNOMIALS = {
 ERF_EXPONENTS = {float32: (4.0, 7), float64: (6.0, 23)}
 """From where erf rounds to 1, and the degree."""
 
-ERF_PIECES = {4: (1.125, 8), 16: (33 / 128, 5)}
-"""For each size of look-up table, the pieces' width (the last must reach to where erf is 1) and their degree."""
+ERF_PIECES = {4: (1.125, 8), 16: (0.25, 5)}
+"""For each size of look-up table, the pieces' width (the last must end within an ulp of 1) and their degree."""
 
 CONSTANTS = {
     "LN2": (mp.ln2, 2),
     "LOG10_2": (mp.log10(2), 2),
+    "LOG10_E": (mp.log10(mp.e), 2),
     "HALF_PI": (mp.pi / 2, 3),
     "TWO_THIRDS": (mp.mpf(2) / 3, 2),
 }

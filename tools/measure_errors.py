@@ -10,9 +10,9 @@ from jitgrad.tile.maths import expand_maths
 from tests.llvm.elementwise import TARGETS
 from tests.tile.accuracy import REFERENCES, UNARY, compile_function, function_node, samples, true_values, ulps
 
-STRIDE = 509
+STRIDE = 127
 """Between the float32 bit patterns that are tried. A prime, so that the low bits take every value."""
-SAMPLES = 150_000
+SAMPLES = 300_000
 """In each of the seven regions that `samples` draws from."""
 SLOW_REFERENCE_SHARE = 10
 """float64 erf is compared with mpmath, and so gets fewer samples."""

@@ -70,13 +70,13 @@ def log2(x: UOp, target: Target) -> UOp:
 
 
 def log10(x: UOp, target: Target) -> UOp:
-    high, low = coefficients.LOG10_2[x.dtype]
+    two, two_low = coefficients.LOG10_2[x.dtype]
+    e, e_low = coefficients.LOG10_E[x.dtype]
 
     def combine(exponent: UOp, rest: UOp) -> UOp:
-        # Both parts of the constant are needed for powers of ten to come out whole. `low` is negative, so an
-        # infinite exponent is kept from it.
+        # The low parts make powers of ten come out whole. `two_low` is negative, so it must not meet an infinity.
         finite = exponent.maximum(-2 * x.dtype.max_exponent).minimum(2 * x.dtype.max_exponent)
-        return exponent.fma(high, rest.fma(1 / math.log(10), finite * low))
+        return exponent.fma(two, rest.fma(e, rest.fma(e_low, finite * two_low)))
 
     return _logarithm(x, target, combine)
 
