@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from jitgrad.ir.interpreter.memory import open_memories
 from jitgrad.ir.interpreter.numbers import Array, rounded
 from jitgrad.ir.opcodes import Ops
 from jitgrad.ir.payloads import identity
+from jitgrad.ir.trampoline import Steps, run_steps
 from jitgrad.ir.uop import UOp
 
 
@@ -48,39 +49,34 @@ class _Scope:
         return _Scope(self, node, (length, *self.shape), exists, {node: steps})
 
 
-_Result = TypeVar("_Result")
-_Steps: TypeAlias = Generator[tuple[UOp, _Scope], Array, _Result]
-"""A computation that yields each node whose value it needs, so that a plain stack can stand in for recursion."""
-
-
 class _Kernel:
     def __init__(self, sink: UOp, memory: Mapping[UOp, Array], sizes: Sizes) -> None:
         self.memories = open_memories(sink.toposort(), memory, sizes)
         self.sizes = sizes
-        self.outermost = _Scope(None, None, (), np.asarray(True))
 
-    def value(self, root: UOp) -> Any:
-        stack = [(root, self.outermost, self._steps(root, self.outermost))]
-        answer: Any = None
-        while stack:
-            node, scope, steps = stack[-1]
-            try:
-                needed, inner = steps.send(answer)
-            except StopIteration as finished:
-                answer = scope.values[node] = finished.value
-                stack.pop()
-                continue
-            home = inner.binder(needed) if needed.op is Ops.RANGE else inner.home(needed.ranges)
-            if (answer := home.values.get(needed)) is None:
-                stack.append((needed, home, self._steps(needed, home)))
-        return answer
+    def value(self, node: UOp, scope: _Scope) -> Steps[Any]:
+        home = scope.binder(node) if node.op is Ops.RANGE else scope.home(node.ranges)
+        if node not in home.values:
+            home.values[node] = yield self._compute(node, home)
+        return home.values[node]
 
-    def _steps(self, node: UOp, scope: _Scope) -> _Steps[Any]:
+    def _values(self, nodes: tuple[UOp, ...], scope: _Scope) -> Steps[list[Array]]:
+        values = []
+        for node in nodes:
+            values.append((yield self.value(node, scope)))
+        return values
+
+    def _bind(self, node: UOp, scope: _Scope) -> Steps[_Scope]:
+        for bound in node.bound_ranges:
+            scope = scope.inner(bound, (yield self.value(bound.src[0], scope)))
+        return scope
+
+    def _compute(self, node: UOp, scope: _Scope) -> Steps[Any]:
         if node.op is Ops.STORE:
-            return (yield from self._writes(node, scope))
+            return (yield self._writes(node, scope))
         if node.op is Ops.FOLD:
-            return (yield from self._fold(node, scope))
-        operands = yield from _values(node.src[node.op is Ops.LOAD :], scope)
+            return (yield self._fold(node, scope))
+        operands = yield self._values(node.src[node.op is Ops.LOAD :], scope)
         if node.op is Ops.LOAD:
             return self.memories[node.src[0]].load(operands[0], np.asarray(operands[1] & scope.exists))
         if node.op is Ops.SCAN:
@@ -88,19 +84,19 @@ class _Kernel:
             return accumulate(node.arg, node.dtype, np.broadcast_arrays(*operands)[0], axis)
         return compute(node, operands, self.sizes)
 
-    def _writes(self, store: UOp, scope: _Scope) -> _Steps[list[Array] | None]:
+    def _writes(self, store: UOp, scope: _Scope) -> Steps[list[Array] | None]:
         """The index, value and mask at every point, with the first range as the first axis."""
-        scope = yield from _bind(store, scope)
+        scope = yield self._bind(store, scope)
         if not scope.exists.any():
             return None
-        index, value, mask = yield from _values(store.src[1:4], scope)
+        index, value, mask = yield self._values(store.src[1:4], scope)
         return [np.broadcast_to(each, scope.shape).T for each in (index, value, mask & scope.exists)]
 
-    def _fold(self, fold: UOp, scope: _Scope) -> _Steps[Array]:
-        inner = yield from _bind(fold, scope)
+    def _fold(self, fold: UOp, scope: _Scope) -> Steps[Array]:
+        inner = yield self._bind(fold, scope)
         source, count = fold.src[0], len(fold.bound_ranges)
         nothing = rounded(identity(fold.arg, source.dtype), source.dtype)
-        terms = np.where(inner.exists, (yield source, inner) if inner.exists.any() else nothing, nothing)
+        terms = np.where(inner.exists, (yield self.value(source, inner)) if inner.exists.any() else nothing, nothing)
         outer_shape = ((1,) * len(inner.shape) + terms.shape)[terms.ndim + count :]
         terms = np.broadcast_to(terms, inner.shape[:count] + outer_shape)
         in_order = terms.transpose(*reversed(range(count)), *range(count, terms.ndim))
@@ -108,24 +104,11 @@ class _Kernel:
         return reduce(fold.arg, fold.dtype, in_order.reshape(steps, *outer_shape), (0,)).reshape(outer_shape)
 
 
-def _bind(node: UOp, scope: _Scope) -> _Steps[_Scope]:
-    for bound in node.bound_ranges:
-        scope = scope.inner(bound, (yield bound.src[0], scope))
-    return scope
-
-
-def _values(nodes: tuple[UOp, ...], scope: _Scope) -> _Steps[list[Array]]:
-    values = []
-    for node in nodes:
-        values.append((yield node, scope))
-    return values
-
-
 @np.errstate(all="ignore")
 def run_kernel(sink: UOp, memory: Mapping[UOp, Array], sizes: Mapping[str, int] = {}) -> None:
     """Write the arrays of `memory` in place. Every load sees memory as it was before the kernel."""
-    kernel = _Kernel(sink, memory, sizes)
-    for store, writes in [(store, kernel.value(store)) for store in sink.src]:
+    kernel, outermost = _Kernel(sink, memory, sizes), _Scope(None, None, (), np.asarray(True))
+    for store, writes in [(store, run_steps(kernel.value(store, outermost))) for store in sink.src]:
         if writes is not None:
             index, value, mask = writes
             kernel.memories[store.src[0]].store(index, value, mask, store.arg.accumulate)
