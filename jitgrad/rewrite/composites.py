@@ -1,0 +1,12 @@
+"""Removes what only gradients need: a composite becomes its decomposition, and LEAF and DETACH their source."""
+
+from jitgrad.ir.opcodes import Ops
+from jitgrad.rewrite.matcher import PatternMatcher
+from jitgrad.rewrite.pattern import UPat
+
+lower_composites = PatternMatcher(
+    [
+        (UPat(Ops.COMPOSITE, name="node"), lambda node: node.arg.decompose(*node.src), "decompose"),
+        (UPat((Ops.LEAF, Ops.DETACH), src=(UPat.var("value"),)), lambda value: value, "strip_gradient_marker"),
+    ]
+)
