@@ -1,0 +1,1 @@
+"""The operations of neural networks, with PyTorch's names, argument order and defaults."""

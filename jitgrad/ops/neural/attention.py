@@ -1,0 +1,113 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from jitgrad.ir import UOp, dtypes
+from jitgrad.ir.payloads import Composite, Shape
+from jitgrad.ir.shapes import with_extent
+from jitgrad.ops import nodes
+from jitgrad.ops.arguments import as_float, as_int, common_shape, require_broadcast, require_rank
+from jitgrad.ops.elementwise import rsqrt
+from jitgrad.ops.linalg import matmul
+from jitgrad.ops.manipulation import matrix_transpose
+from jitgrad.ops.neural.activations import Softmax
+from jitgrad.ops.promotion import promote_floating
+from jitgrad.ops.random import dropout
+
+__all__ = ["scaled_dot_product_attention"]
+
+_NAME = "scaled_dot_product_attention"
+
+
+@dataclass(frozen=True)
+class Attention(Composite):
+    """The sources are queries, keys and values, then a mask if `masked`, then a key and a counter if it drops out."""
+
+    scale: float | None
+    causal: bool
+    masked: bool
+    group: int
+    """How many query heads share one head of keys and values."""
+    dropout: float
+
+    def decompose(self, *sources: UOp) -> UOp:
+        query, key, value = sources[:3]
+        scale = rsqrt(nodes.extent_value(query.shape[-1], query.dtype)) if self.scale is None else self.scale
+        if self.group > 1:
+            key, value = (nodes.insert_axis(each, len(each.shape) - 2) for each in (key, value))
+        scores = matmul(self._by_group(query), matrix_transpose(key)) * scale
+        if self.masked:
+            mask = self._by_group(nodes.expand(sources[3], (*self.shape[:-1], key.shape[-2])))
+            scores = nodes.expand(scores, mask.shape)
+            scores = mask.where(scores, -math.inf) if mask.dtype is dtypes.bool else scores + mask
+        if self.causal:
+            scores = (nodes.diagonals(scores.shape) <= 0).where(scores, -math.inf)
+        weights = nodes.composite(Softmax(scores.shape, len(scores.shape) - 1, self.masked), scores)
+        if self.dropout:
+            weights = dropout(sources[-2], sources[-1], weights, self.dropout)
+        return nodes.reshape(matmul(weights, value), self.shape)
+
+    def _by_group(self, x: UOp) -> UOp:
+        if self.group == 1:
+            return x
+        return nodes.reshape(x, (*x.shape[:-3], x.shape[-3] // self.group, self.group, *x.shape[-2:]))
+
+
+def _group_size(query: UOp, key: UOp, value: UOp) -> int:
+    for each in (query, key, value):
+        require_rank(_NAME, each, 3)
+    heads, shared, of_values = (as_int(_NAME, "the number of heads", each.shape[-3]) for each in (query, key, value))
+    if shared != of_values or not shared or not heads or heads % shared:
+        raise ValueError(f"{_NAME}: {heads} query heads cannot share {shared} key heads and {of_values} value heads")
+    return heads // shared
+
+
+def _result_shape(query: UOp, key: UOp, value: UOp, group: int) -> Shape:
+    batches = [each.shape[:-2] for each in (key, value)]
+    if group > 1:
+        batches = [with_extent(batch, len(batch) - 1, query.shape[-3]) for batch in batches]
+    batch = common_shape((query.shape[:-2], *batches))
+    if batch is None or query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
+        raise ValueError(f"{_NAME}: query {query.shape}, key {key.shape} and value {value.shape} do not align")
+    return (*batch, query.shape[-2], value.shape[-1])
+
+
+def scaled_dot_product_attention(
+    query: UOp,
+    key: UOp,
+    value: UOp,
+    attn_mask: UOp | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    draw: tuple[UOp, UOp] | None = None,
+) -> UOp:
+    """`softmax(query @ key.mT * scale) @ value`, where `scale` defaults to one over the root of the features' count.
+
+    A boolean `attn_mask` says which keys each query may see, and a float one is added to the scores. A query that sees
+    none gives zeros. With `is_causal`, query i sees the keys up to i. With `enable_gqa`, neighbouring query heads
+    (axis -3) share a head of keys and values. Dropout takes its random key and counter from `draw`.
+    """
+    sources = promote_floating(_NAME, query, key, value)
+    for each in sources:
+        require_rank(_NAME, each, 2)
+    group = _group_size(query, key, value) if enable_gqa else 1
+    shape = _result_shape(query, key, value, group)
+    if attn_mask is not None:
+        if attn_mask.dtype.is_integer:
+            raise TypeError(f"{_NAME}: attn_mask must be bool or float, not {attn_mask.dtype}")
+        require_broadcast(_NAME, "an attn_mask", attn_mask.shape, (*shape[:-1], key.shape[-2]))
+        sources.append(attn_mask.cast(nodes.widen(sources[0]).dtype) if attn_mask.dtype.is_float else attn_mask)
+    if not 0 <= (chance := as_float(_NAME, "dropout_p", dropout_p)) <= 1:
+        raise ValueError(f"{_NAME}: dropout_p must be between 0 and 1, not {dropout_p}")
+    if chance:
+        if draw is None:
+            raise ValueError(f"{_NAME}: dropout needs a random key and counter")
+        sources += draw
+    factor = None if scale is None else as_float(_NAME, "scale", scale)
+    return nodes.composite(Attention(shape, factor, bool(is_causal), attn_mask is not None, group, chance), *sources)
