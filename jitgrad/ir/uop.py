@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import struct
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,10 +27,19 @@ class Origin(NamedTuple):
 
 
 _interned: dict[tuple[Any, ...], ref[UOp]] = {}
+_remove_if_dead = partial(_remove_dead_weakref, _interned)
 _serials = itertools.count()
 _CONST, _LEAF, _DETACH, _WHERE = Ops.CONST, Ops.LEAF, Ops.DETACH, Ops.WHERE
 _bits = struct.Struct("d").pack
 _KEEP: Any = object()
+
+
+def _forget(key: tuple[Any, ...], _: ref[UOp], remove: Any = _remove_if_dead) -> None:
+    """Drop an entry only if it is dead, atomically, as WeakValueDictionary does: another thread may have renewed it.
+
+    `remove` is bound here because nodes also die while the module is torn down.
+    """
+    remove(key)
 
 
 class UOp(Operators):
@@ -81,11 +91,10 @@ class UOp(Operators):
                 break
         node.__class__ = UOp
         # `setdefault` is atomic, so two threads that build one node agree on it.
-        entry = ref(node, partial(_interned.pop, key))
-        if (winner := _interned.setdefault(key, entry)()) is not None:
-            return winner
-        _interned[key] = entry
-        return node
+        entry = ref(node, partial(_forget, key))
+        while (winner := _interned.setdefault(key, entry)()) is None:
+            _forget(key, entry)
+        return winner
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("op", "dtype", "src", "arg", "shape"):
