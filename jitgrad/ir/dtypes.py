@@ -64,6 +64,8 @@ class DType:
     def convert(self, value: Scalar) -> Scalar:
         """The Python value that storing `value` in this type leaves: integers wrap, floats round to nearest even."""
         if self.kind == "float":
+            if isinstance(value, builtins.int) and self is not float64 and (extra := value.bit_length() - 53) > 0:
+                value = (value >> extra | (value % (1 << extra) != 0)) << extra  # to odd, or float() could make a tie
             return self._round(builtins.float(value))
         if self.kind == "bool":
             return builtins.bool(value)

@@ -22,7 +22,10 @@ def rounded(values: ArrayLike, dtype: DType) -> Array:
     """`values` as an array of `dtype`: floats round to nearest even, and integers wrap."""
     if dtype is not dtypes.bfloat16:
         return np.asarray(values).astype(dtype.storage, copy=False)
-    exact = np.asarray(values, np.float64)
+    given = np.asarray(values)
+    if given.dtype.kind in "iu" and given.itemsize == 8:  # to odd in 53 bits, or float64 could make a tie
+        given = np.where(abs(given) < 2**53, given, (given >> 11 | (given & 0x7FF != 0)) << 11)
+    exact = given.astype(np.float64)
     spacing = np.ldexp(1.0, np.maximum(np.frexp(exact)[1] - 1, 1 - dtype.max_exponent) - dtype.fraction_bits)
     return np.asarray(np.rint(exact / spacing) * spacing, np.float32)
 
