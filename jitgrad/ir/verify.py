@@ -67,8 +67,6 @@ _UNIFORM: dict[Ops, _Form] = {
     Ops.NOT: _Form(1, _BITS),
     Ops.FMA: _Form(3, _FLOATS),
     **dict.fromkeys((Ops.EXPONENT, Ops.MANTISSA, Ops.RSQRT_ESTIMATE), _Form(1, _FLOATS)),
-    Ops.SCALE: _Form(2, _FLOATS),
-    **dict.fromkeys((Ops.EXPONENT, Ops.MANTISSA, Ops.RSQRT_ESTIMATE), _Form(1, _FLOATS)),
 }
 """The elementwise operations whose sources and result all have one dtype."""
 
@@ -85,7 +83,6 @@ _FORMS: dict[Ops, _Form] = {
     **dict.fromkeys((Ops.GATHER, Ops.AFTER), _Form(1, or_more=True)),
     **dict.fromkeys((Ops.CONST, Ops.BUFFER), _Form(0, payload=object)),
     **dict.fromkeys((Ops.RANGE, Ops.RESULT), _Form(1, payload=int)),
-    Ops.LOOKUP: _Form(1, _FLOATS, tuple),
     Ops.LOOKUP: _Form(1, _FLOATS, tuple),
     Ops.PARAM: _Form(0, payload=Param),
     Ops.SIZE: _Form(0, payload=Size),
