@@ -1,0 +1,147 @@
+"""Gradient rules of the composites whose decompositions would give a slower, less stable or different gradient."""
+
+from __future__ import annotations
+
+from jitgrad.autodiff.elementwise import Gradients
+from jitgrad.ir import Ops, UOp
+from jitgrad.ir.payloads import Composite
+from jitgrad.ir.shapes import element_count
+from jitgrad.ops import nodes
+from jitgrad.ops.contraction import Contraction
+from jitgrad.ops.elementwise import Clip, LogAddExp, exp
+from jitgrad.ops.neural.activations import Hardtanh, LogSoftmax, Relu, Sigmoid, Softmax, sigmoid, softmax
+from jitgrad.ops.neural.convolution import Convolution, Sliding, TransposedConvolution, WeightGradient
+from jitgrad.ops.neural.losses import BinaryCrossEntropy, Surprise, class_axis
+from jitgrad.ops.neural.normalization import Normalize
+from jitgrad.ops.neural.pooling import FirstMaximum
+from jitgrad.rewrite import PatternMatcher, UPat
+
+_LEAST_VARIANCE = 1e-12  # where PyTorch holds `p * (1 - p)` in the gradient of binary cross-entropy
+
+
+class _AnyOf:
+    """Equal to each payload of one class."""
+
+    def __init__(self, kind: type[Composite]) -> None:
+        self.kind = kind
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is self.kind
+
+
+def _composite(kind: type[Composite]) -> UPat:
+    return UPat(Ops.COMPOSITE, arg=_AnyOf(kind), name="y")
+
+
+def _contraction(ctx: UOp, y: UOp) -> Gradients:
+    (a, b), labels = y.src, y.arg
+    return (
+        nodes.composite(Contraction(a.shape, labels.result, labels.right, labels.left), ctx, b),
+        nodes.composite(Contraction(b.shape, labels.left, labels.result, labels.right), a, ctx),
+    )
+
+
+def _clip(ctx: UOp, y: UOp) -> Gradients:
+    x, low, high = y.src
+    shares = (low <= x) & (x <= high), (x < low) & (low < high), (high < x) | (high < low)
+    return tuple(share.where(ctx, 0) for share in shares)
+
+
+def _hardtanh(ctx: UOp, y: UOp) -> Gradients:
+    x, low, high = y.src
+    return ((x <= low) | (high <= x)).where(0, ctx), None, None
+
+
+def _log_add_exp(ctx: UOp, y: UOp) -> Gradients:
+    a, b = y.src
+    return ctx * sigmoid(a - b), ctx * sigmoid(b - a)
+
+
+def _softmax(ctx: UOp, y: UOp) -> Gradients:
+    return (y * (ctx - nodes.reduce_across(Ops.ADD, ctx * y, (y.arg.axis,))),)
+
+
+def _log_softmax(ctx: UOp, y: UOp) -> Gradients:
+    return (ctx - exp(y) * nodes.reduce_across(Ops.ADD, ctx, (y.arg.axis,)),)
+
+
+def _surprise(ctx: UOp, y: UOp) -> Gradients:
+    logits, labels = y.src
+    axis = class_axis(logits)
+    error = softmax(logits, axis) - nodes.hits(labels, logits.shape, axis).cast(logits.dtype)
+    return error * nodes.expand(nodes.insert_axis(ctx, axis), logits.shape), None
+
+
+def _binary_cross_entropy(ctx: UOp, y: UOp) -> Gradients:
+    p, target = y.src
+    of_yes, of_no = y.arg.logarithms(p)
+    return ctx * (p - target) / (p * (1 - p)).maximum(_LEAST_VARIANCE), ctx * (of_no - of_yes)
+
+
+def _sum_beside(x: UOp, kept: UOp, axis: int) -> UOp:
+    """The gradient of a tensor that was broadcast with its own axes from `axis` on."""
+    others = (other for other in range(len(x.shape)) if not axis <= other < axis + len(kept.shape))
+    return nodes.reshape(nodes.reduce(Ops.ADD, x, others), kept.shape)
+
+
+def _normalize(ctx: UOp, y: UOp) -> Gradients:
+    (x, weight, bias), axes, weight_axis = y.src, y.arg.axes, y.arg.weight_axis
+    standard, scale = y.arg.standardized(x)
+    weights = nodes.along(weight, x.shape, weight_axis)
+    # A weight that is constant over the normalized axes stays outside the means, which are then the very sums that
+    # the weight's and the bias's gradients need.
+    inner, outer = (ctx * weights, scale) if weight_axis in axes else (ctx, scale * weights)
+    drift = standard * nodes.expand(nodes.mean(inner * standard, axes), x.shape)
+    of_x = (nodes.centred(inner, axes) - drift) * outer
+    return of_x, _sum_beside(ctx * standard, weight, weight_axis), _sum_beside(ctx, bias, weight_axis)
+
+
+def _first_maximum(ctx: UOp, y: UOp) -> Gradients:
+    (patches,), rank = y.src, len(y.shape)
+    taps = nodes.reshape(patches, (*y.shape, element_count(patches.shape[rank:])))
+    winners = nodes.along(nodes.reshape(nodes.argmax(taps, rank), y.shape), patches.shape, 0)
+    places = nodes.expand(nodes.flat_positions(patches.shape[rank:]), patches.shape)
+    return (places.eq(winners).where(nodes.along(ctx, patches.shape, 0), 0),)
+
+
+def _slid(kind: type[Sliding], y: UOp, like: UOp, *sources: UOp) -> UOp:
+    """A composite with the windows of `y` and the shape of `like`."""
+    return nodes.composite(kind(like.shape, y.arg.slides, y.arg.groups), *sources)
+
+
+def _convolution(ctx: UOp, y: UOp) -> Gradients:
+    image, weight, *bias = y.src
+    of_bias = (_sum_beside(ctx, each, 1) for each in bias)
+    return _slid(TransposedConvolution, y, image, ctx, weight), _slid(WeightGradient, y, weight, image, ctx), *of_bias
+
+
+def _transposed_convolution(ctx: UOp, y: UOp) -> Gradients:
+    features, weight, *bias = y.src
+    of_bias = (_sum_beside(ctx, each, 1) for each in bias)
+    return _slid(Convolution, y, features, ctx, weight), _slid(WeightGradient, y, weight, ctx, features), *of_bias
+
+
+def _weight_gradient(ctx: UOp, y: UOp) -> Gradients:
+    image, features = y.src
+    return _slid(TransposedConvolution, y, image, features, ctx), _slid(Convolution, y, features, image, ctx)
+
+
+composite_rules = PatternMatcher(
+    [
+        (_composite(Contraction), _contraction),
+        (_composite(Relu), lambda ctx, y: ((y <= 0).where(0, ctx),), "relu"),
+        (_composite(Sigmoid), lambda ctx, y: (ctx * (y * (1 - y)),), "sigmoid"),
+        (_composite(Clip), _clip),
+        (_composite(Hardtanh), _hardtanh),
+        (_composite(LogAddExp), _log_add_exp),
+        (_composite(Softmax), _softmax),
+        (_composite(LogSoftmax), _log_softmax),
+        (_composite(Surprise), _surprise),
+        (_composite(BinaryCrossEntropy), _binary_cross_entropy),
+        (_composite(Normalize), _normalize),
+        (_composite(FirstMaximum), _first_maximum),
+        (_composite(Convolution), _convolution),
+        (_composite(TransposedConvolution), _transposed_convolution),
+        (_composite(WeightGradient), _weight_gradient),
+    ]
+)
