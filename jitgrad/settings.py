@@ -15,13 +15,16 @@ class Options:
     """Settings for compiling and running. All of them are part of the key of a compiled function."""
 
     debug: int = 0
-    """1 verifies the IR after each pass and prints each kernel as it is compiled."""
+    """1 prints each kernel as it is compiled."""
+
+    verify: int = 0
+    """Check the IR after each pass."""
 
     threads: int = 0
     """The most threads that a call uses. 0 means every core that the process may use."""
 
     def __post_init__(self) -> None:
-        for name in ("debug", "threads"):
+        for name in ("debug", "verify", "threads"):
             value = getattr(self, name)
             if not isinstance(value, int) or value < 0:
                 raise ValueError(f"option {name} must be a whole number from 0 up, not {value!r}")

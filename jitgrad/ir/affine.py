@@ -342,6 +342,8 @@ def rebuild(node: UOp, src: list[UOp]) -> UOp:
         return nonnegative(index_of(src[1]))
     if node.op is Ops.AND and node.dtype is dtypes.bool and (TRUE in src or FALSE in src):
         return FALSE if FALSE in src else src[src[0] is TRUE]
+    if node.op is Ops.NOT and src[0] in (TRUE, FALSE):
+        return FALSE if src[0] is TRUE else TRUE
     if node.op is Ops.WHERE and src[0].op is Ops.CONST:
         return src[1] if src[0].arg else src[2]
     if node.op is Ops.LOAD and src[2] is FALSE:

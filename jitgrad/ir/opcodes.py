@@ -115,7 +115,8 @@ class Ops(Enum):
     FOLD = auto()  # (value, *ranges), arg: a Reduction's op
     SCAN = auto()  # (value, range), arg: a Reduction's op; the fold of all steps of the range up to this one
 
-    # Tile level. A value's last axis is the vector. Statements are void and run in order; values are pure.
+    # Tile level. A value's last axis is the vector, and RESHAPE only adds or drops leading axes of extent 1.
+    # Statements are void and run in order; values are pure.
     VARIABLE = auto()  # arg: Variable; a loop's counter or carried value, or the task's number
     LOOP = auto()  # statement; see `tiles.Loop`
     BLOCK = auto()  # (*statements); a value among them is computed at that point
@@ -151,5 +152,5 @@ TILE_OPS = (
     | ARITHMETIC
     | MACHINE
     | _between(Ops.VARIABLE, Ops.AFTER)
-    | {Ops.IOTA, Ops.EXPAND, Ops.PERMUTE, Ops.REDUCE, Ops.CUMULATIVE, Ops.RESULT}
+    | {Ops.IOTA, Ops.RESHAPE, Ops.EXPAND, Ops.PERMUTE, Ops.REDUCE, Ops.CUMULATIVE, Ops.RESULT}
 )

@@ -1,0 +1,103 @@
+"""A compiled function, and what it becomes once its run-time sizes are given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from jitgrad.cpu.launch import load_program
+from jitgrad.cpu.program import Operand
+from jitgrad.cpu.targets import host_target
+from jitgrad.engine.kernels import compile_kernels, statistics
+from jitgrad.engine.link import Linker, arguments_at
+from jitgrad.engine.pipeline import Job, plan_function
+from jitgrad.ir import DType, Ops, UOp
+from jitgrad.ir.affine import evaluate, node_of
+from jitgrad.ir.payloads import Function
+from jitgrad.ir.target import Target
+from jitgrad.ir.uop import toposort
+from jitgrad.schedule.arena import aligned
+from jitgrad.schedule.plan import Kernel
+from jitgrad.schedule.rangeify import Updates
+from jitgrad.settings import Options
+
+CACHED_FUNCTIONS = 64
+CACHED_BINDINGS = 256
+
+
+@dataclass(frozen=True)
+class Executable:
+    """Arguments are addresses or objects with the buffer protocol.
+
+    `call(*params, *outputs, prepared)` takes its last argument only if `prepared_bytes` is not zero.
+    `prepare(*params, prepared)` fills that memory, at first and whenever a constant parameter has changed.
+    """
+
+    outputs: tuple[tuple[DType, tuple[int, ...]], ...]
+    call: Callable[..., None]
+    prepare: Callable[..., None] | None
+    prepared_bytes: int
+
+
+class Compiled:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.plan = plan_function(job)
+        self.kernels = tuple(self.plan.kernels())
+        early = [step for step in self.plan.preparation if isinstance(step, Kernel)]
+        self._binaries = compile_kernels([*early, *self.kernels], job.target, job.options)
+        self._bindings: dict[tuple[tuple[str, int], ...], Executable] = {}
+        statistics.functions_compiled += 1
+
+    def bind(self, sizes: Mapping[str, int] | None = None) -> Executable:
+        key = tuple(sorted(sizes.items())) if sizes else ()
+        if (executable := self._bindings.get(key)) is None:
+            if len(self._bindings) >= CACHED_BINDINGS:
+                self._bindings.clear()
+            executable = self._bindings[key] = self._link(dict(key))
+        return executable
+
+    def _link(self, sizes: dict[str, int]) -> Executable:
+        plan, function = self.plan, self.job.function
+        for node in toposort(node_of(n) for each in function.params + function.results for n in each.shape):
+            if node.op is Ops.SIZE and not node.vmin <= sizes.get(node.arg.name, -1) <= node.vmax:
+                raise ValueError(
+                    f"size {node.arg.name} must be from {node.vmin} to {node.vmax}, not {sizes.get(node.arg.name)}"
+                )
+        linker = Linker(self._binaries, sizes, self.job.target.cores)
+        count = len(plan.inputs) + len(plan.outputs)
+        places = arguments_at(plan, [Operand(number) for number in range(count)])
+        needed = {buffer for step in plan.steps for buffer in step.reads}
+        offsets, prepared_bytes = {}, 0
+        for buffer in (buffer for step in plan.preparation for buffer in step.writes if buffer in needed):
+            offsets[buffer] = prepared_bytes
+            prepared_bytes += aligned(max(linker.bytes_of(buffer), 1))
+
+        def with_prepared(argument: int) -> dict[UOp, Operand]:
+            return places | {buffer: Operand(argument, offset) for buffer, offset in offsets.items()}
+
+        call = load_program(linker.link(plan.steps, with_prepared(count), count + bool(offsets)))
+        last = len(plan.inputs)
+        prepare = load_program(linker.link(plan.preparation, with_prepared(last), last + 1)) if offsets else None
+        updated = {result for result, _ in self.job.updates}
+        results = (result for number, result in enumerate(function.results) if number not in updated)
+        outputs = tuple((result.dtype, tuple(evaluate(n, sizes) for n in result.shape)) for result in results)
+        return Executable(outputs, call, prepare, prepared_bytes)
+
+
+def target_for(options: Options, target: Target | None = None) -> Target:
+    """The host, or `target`, with the cores that the options allow."""
+    target = target or host_target()
+    return replace(target, cores=min(options.threads, target.cores)) if options.threads else target
+
+
+@lru_cache(maxsize=CACHED_FUNCTIONS)
+def compile_function(
+    function: Function, options: Options, updates: Updates = (), constants: frozenset[int] = frozenset()
+) -> Compiled:
+    """`updates` pairs results with the parameters that they are written over; `constants` seldom change.
+
+    An updated parameter overlaps no other argument. Every index check runs before any update is written.
+    """
+    return Compiled(Job(function, target_for(options), options, updates, constants))

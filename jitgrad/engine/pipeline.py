@@ -1,0 +1,131 @@
+"""The one list of passes: from a graph to a plan of scheduled kernels, and from each kernel to tile IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from jitgrad.cpu.heuristics import propose_schedule
+from jitgrad.ir import UOp
+from jitgrad.ir.payloads import Function
+from jitgrad.ir.target import Target
+from jitgrad.ir.tiles import TileKernel
+from jitgrad.ir.uop import sink
+from jitgrad.ir.verify import verify_graph, verify_kernel, verify_tiles
+from jitgrad.rewrite import Pass, PassManager, graph_rewrite
+from jitgrad.rewrite.composites import lower_composites
+from jitgrad.rewrite.fma import fuse_multiply_add
+from jitgrad.rewrite.simplify import simplify
+from jitgrad.schedule.algebra import closed_forms
+from jitgrad.schedule.fusion import fuse_kernels
+from jitgrad.schedule.inplace import drop_copies, update_in_place
+from jitgrad.schedule.loops import Schedule
+from jitgrad.schedule.packing import constant_buffers, prepare_constants, stage_ahead
+from jitgrad.schedule.plan import Kernel, Plan
+from jitgrad.schedule.rangeify import Updates, rangeify
+from jitgrad.schedule.reshaping import renumber_ranges, simplify_ranges
+from jitgrad.schedule.splitting import limit_arguments, split_reductions
+from jitgrad.settings import Options
+from jitgrad.tile.lower import lower_kernel
+from jitgrad.tile.maths import expand_maths
+
+Observer = Callable[[Pass, Any, float], None]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the passes need to know besides the IR."""
+
+    function: Function
+    target: Target
+    options: Options
+    updates: Updates = ()
+    constants: frozenset[int] = frozenset()
+
+
+def _rangeify(graph: UOp, job: Job) -> Plan:
+    def plan_loop(function: Function, updates: Updates) -> Plan:
+        return plan_function(Job(function, job.target, job.options, updates))
+
+    return rangeify(Function(job.function.params, graph.src), job.updates, job.constants, job.target, plan_loop)
+
+
+def _each_kernel(change: Callable[[UOp], UOp]) -> Callable[[Plan, Job], Plan]:
+    def run(plan: Plan, job: Job) -> Plan:
+        return plan.with_steps(replace(s, body=change(s.body)) if isinstance(s, Kernel) else s for s in plan.steps)
+
+    return run
+
+
+def _choose_schedules(may_pack: bool) -> Callable[[Plan, Job], Plan]:
+    def run(plan: Plan, job: Job) -> Plan:
+        constants = constant_buffers(plan)
+
+        def scheduled(kernel: Kernel) -> Kernel:
+            canonical, buffers = kernel.canonical()
+            fixed = frozenset(name for name, buffer in buffers.items() if buffer in constants)
+            return replace(kernel, schedule=_proposal(canonical.body, job.target, fixed, may_pack).over(buffers))
+
+        return plan.with_steps(scheduled(s) if isinstance(s, Kernel) and not s.schedule else s for s in plan.steps)
+
+    return run
+
+
+@lru_cache(maxsize=1024)
+def _proposal(body: UOp, target: Target, constants: frozenset[UOp], may_pack: bool) -> Schedule:
+    return propose_schedule(Kernel(body), target, constants, may_pack)
+
+
+def _verify_plan(plan: Plan) -> None:
+    for step in (*plan.preparation, *plan.steps):
+        if isinstance(step, Kernel):
+            verify_kernel(step.body)
+
+
+_VERIFIERS: dict[str, Callable[[Any], None]] = {
+    "graph": lambda graph: verify_graph(graph.src),
+    "schedule": _verify_plan,
+    "tile": verify_tiles,
+}
+
+FUNCTION_PASSES = PassManager(
+    [
+        Pass("decompose", "graph", lower_composites),
+        Pass("simplify", "graph", simplify),
+        Pass("fuse multiply-adds", "graph", lambda graph, job: fuse_multiply_add(graph)),
+        Pass("rangeify", "schedule", _rangeify),
+        Pass("closed forms", "schedule", _each_kernel(lambda body: graph_rewrite(body, closed_forms))),
+        Pass("simplify ranges", "schedule", _each_kernel(simplify_ranges)),
+        Pass("drop copies", "schedule", lambda plan, job: drop_copies(plan)),
+        Pass("split reductions", "schedule", lambda plan, job: split_reductions(plan, job.target)),
+        Pass("limit arguments", "schedule", lambda plan, job: limit_arguments(plan, job.target)),
+        Pass("fuse kernels", "schedule", lambda plan, job: fuse_kernels(plan, job.target)),
+        Pass("update in place", "schedule", lambda plan, job: update_in_place(plan)),
+        Pass("number ranges", "schedule", _each_kernel(renumber_ranges)),
+        Pass("choose schedules", "schedule", _choose_schedules(may_pack=True)),
+        Pass("stage ahead", "schedule", lambda plan, job: stage_ahead(plan)),
+        Pass("schedule the staging", "schedule", _choose_schedules(may_pack=False)),
+        Pass("prepare constants", "schedule", lambda plan, job: prepare_constants(plan)),
+    ],
+    _VERIFIERS,
+)
+
+KERNEL_PASSES = PassManager(
+    [
+        Pass("build tiles", "tile with maths", lambda kernel, target: lower_kernel(kernel.body, kernel.schedule)),
+        Pass("expand maths", "tile", lambda tiles, target: replace(tiles, body=expand_maths(tiles.body, target))),
+    ],
+    _VERIFIERS,
+)
+
+
+def plan_function(job: Job, observe: Observer | None = None) -> Plan:
+    plan: Plan = FUNCTION_PASSES.run(sink(job.function.results), job, bool(job.options.verify), observe)
+    return plan
+
+
+def build_tiles(kernel: Kernel, target: Target, options: Options) -> TileKernel:
+    tiles: TileKernel = KERNEL_PASSES.run(kernel, target, bool(options.verify))
+    return tiles

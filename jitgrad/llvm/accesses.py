@@ -1,0 +1,138 @@
+"""Loads and stores of tiles: whole vectors where the lanes lie together or a few elements apart, or else gathers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from jitgrad.ir import DType, UOp, dtypes
+from jitgrad.llvm.indices import index_value, mask_constant, parts_of, row_addresses
+from jitgrad.llvm.text import Code, constant, suffix_of, type_of
+from jitgrad.llvm.values import Scopes, Shape, Value, lanes_of
+
+MAX_SHUFFLED_STEP = 4
+"""Up to this far apart, moving all the elements between and shuffling beats moving each lane alone."""
+SPARE = "%spare"
+"""Eight bytes of stack that a masked-off scalar access uses in place of its address."""
+
+
+@dataclass(frozen=True)
+class _Row:
+    """One row of an access. With `step` None, `address` is a vector of addresses."""
+
+    code: Code
+    dtype: DType
+    lanes: int
+    address: str
+    step: int | None
+    mask: str
+
+    @property
+    def always(self) -> bool:
+        return self.mask == constant(dtypes.bool, True, self.lanes)
+
+    @property
+    def never(self) -> bool:
+        return self.mask == constant(dtypes.bool, False, self.lanes)
+
+    @property
+    def align(self) -> str:
+        return f"align {self.dtype.itemsize}"
+
+    def dense(self) -> tuple[_Row, list[int]]:
+        """The access to all the elements from the lowest lane to the highest, and where each lane is among them."""
+        assert self.step is not None
+        step, width = abs(self.step), self.lanes * abs(self.step)
+        places = [lane * step for lane in range(self.lanes)][:: 1 if self.step > 0 else -1]
+        address = self.address
+        if self.step < 0:
+            address = self.code.value(f"getelementptr {type_of(self.dtype)}, ptr {address}, i64 {-places[0]}")
+        if self.always:
+            mask = mask_constant([place in places for place in range(width)])
+        else:
+            picks = (places.index(place) if place in places else self.lanes for place in range(width))
+            mask = self.code.shuffle(dtypes.bool, self.lanes, self.mask, "zeroinitializer", picks)
+        return _Row(self.code, self.dtype, width, address, 1, mask), places
+
+    def scalar_address(self) -> str:
+        return (
+            self.address if self.always else self.code.value(f"select i1 {self.mask}, ptr {self.address}, ptr {SPARE}")
+        )
+
+    def load(self) -> str:
+        code, kind, flags = self.code, type_of(self.dtype, self.lanes), type_of(dtypes.bool, self.lanes)
+        zero, suffix = constant(self.dtype, 0, self.lanes), suffix_of(self.dtype, self.lanes)
+        if self.never:
+            return zero
+        if self.lanes == 1:
+            value = code.value(f"load {kind}, ptr {self.scalar_address()}, {self.align}")
+            return value if self.always else code.value(f"select i1 {self.mask}, {kind} {value}, {kind} {zero}")
+        rest = f"{self.align} {self.address}, {flags} {self.mask}, {kind} {zero}"
+        if self.step is None:
+            return code.value(f"call {kind} @llvm.masked.gather.{suffix}.v{self.lanes}p0(<{self.lanes} x ptr> {rest})")
+        if self.step != 1:
+            whole, places = self.dense()
+            return code.shuffle(self.dtype, whole.lanes, whole.load(), "poison", places)
+        if self.always:
+            return code.value(f"load {kind}, ptr {self.address}, {self.align}")
+        return code.value(f"call {kind} @llvm.masked.load.{suffix}.p0(ptr {rest})")
+
+    def store(self, value: str) -> None:
+        code, kind, flags = self.code, type_of(self.dtype, self.lanes), type_of(dtypes.bool, self.lanes)
+        suffix, rest = suffix_of(self.dtype, self.lanes), f"{self.align} {self.address}, {flags} {self.mask}"
+        if self.never:
+            return
+        if self.lanes == 1 or (self.step == 1 and self.always):
+            code.effect(f"store {kind} {value}, ptr {self.scalar_address()}, {self.align}")
+        elif self.step is None:
+            pointers = f"<{self.lanes} x ptr>"
+            code.effect(f"call void @llvm.masked.scatter.{suffix}.v{self.lanes}p0({kind} {value}, {pointers} {rest})")
+        elif self.step == 1:
+            code.effect(f"call void @llvm.masked.store.{suffix}.p0({kind} {value}, ptr {rest})")
+        else:
+            whole, places = self.dense()
+            picks = (places.index(place) if place in places else 0 for place in range(whole.lanes))
+            whole.store(code.shuffle(self.dtype, self.lanes, value, "poison", picks))
+
+
+def _stored_as(dtype: DType) -> DType:
+    return dtypes.uint8 if dtype is dtypes.bool else dtype
+
+
+def _rows(scopes: Scopes, node: UOp, mask: Value, shape: Shape, least_depth: int) -> tuple[Iterator[_Row], int]:
+    """The rows of a LOAD or STORE, and the scope that they go in."""
+    base, parts, lanes = scopes.known[node.src[0]], parts_of(node.src[1], shape), lanes_of(shape)
+    dtype = _stored_as(node.src[0].dtype)
+    element, masks = type_of(dtype), scopes.spread(mask, dtypes.bool, shape)
+    if parts.is_regular and (lanes == 1 or 0 < abs(parts.lane_step) <= MAX_SHUFFLED_STEP):
+        starts, step = row_addresses(scopes, base, element, parts), parts.lane_step
+        offsets = [f"i64 {offset}" for offset in parts.offsets]
+    else:
+        index, step = index_value(scopes, node.src[1]), None
+        offsets = [f"{type_of(dtypes.int64, lanes)} {row}" for row in scopes.spread(index, dtypes.int64, shape)]
+        starts = Value([base.rows[0]] * len(offsets), shape, index.depth)
+    depth = max(least_depth, scopes.place(base, starts, mask))
+    code = scopes.code(depth)
+    addresses = (
+        start if offset == "i64 0" else code.value(f"getelementptr {element}, ptr {start}, {offset}")
+        for start, offset in zip(starts.rows, offsets, strict=True)
+    )
+    return (_Row(code, dtype, lanes, address, step, m) for address, m in zip(addresses, masks, strict=True)), depth
+
+
+def emit_load(scopes: Scopes, node: UOp, mask: Value, shape: Shape) -> Value:
+    rows, depth = _rows(scopes, node, mask, shape, scopes.guard_depth)
+    values = [row.load() for row in rows]
+    if node.dtype is dtypes.bool:
+        kind = type_of(dtypes.uint8, lanes_of(shape))
+        values = [scopes.code(depth).value(f"icmp ne {kind} {value}, zeroinitializer") for value in values]
+    return Value(values, shape, depth)
+
+
+def emit_store(scopes: Scopes, node: UOp, value: Value, mask: Value, shape: Shape) -> None:
+    dtype, lanes = node.src[0].dtype, lanes_of(shape)
+    values = scopes.spread(value, dtype, shape)
+    for row, each in zip(_rows(scopes, node, mask, shape, scopes.depth)[0], values, strict=True):
+        if dtype is dtypes.bool:
+            each = row.code.value(f"zext {type_of(dtype, lanes)} {each} to {type_of(dtypes.uint8, lanes)}")
+        row.store(each)

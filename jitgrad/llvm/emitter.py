@@ -1,0 +1,253 @@
+"""The emitter: a tile kernel as the text of one LLVM function, in SSA form that needs no optimisation passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from jitgrad.errors import CompilerError
+from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir.affine import index_of, lower, tested_index
+from jitgrad.ir.opcodes import ELEMENTWISE
+from jitgrad.ir.target import Target
+from jitgrad.ir.tiles import Loop, TileKernel
+from jitgrad.llvm import indices
+from jitgrad.llvm.accesses import SPARE, emit_load, emit_store
+from jitgrad.llvm.arithmetic import emit_elementwise
+from jitgrad.llvm.indices import shape_of
+from jitgrad.llvm.lanes import emit_cumulative, emit_permute, emit_reduce, sums_products
+from jitgrad.llvm.text import constant, type_of
+from jitgrad.llvm.values import Scopes, Value, lanes_of, row_count
+
+
+@dataclass(frozen=True)
+class Emitted:
+    symbol: str
+    text: str
+    scratch_bytes: int
+
+
+def emit_kernel(kernel: TileKernel, symbol: str, target: Target) -> Emitted:
+    """The function is `void (ptr arguments, i64 first_task, i64 end_task, ptr scratch)`."""
+    emitter = Emitter(target)
+    code = emitter.scopes.code(0)
+    code.effect(f"{SPARE} = alloca i64, align 8")
+    for place, argument in enumerate(kernel.arguments):
+        slot = code.value(f"getelementptr i64, ptr %arguments, i64 {place}")
+        word = code.value(f"load {'ptr' if argument.op is Ops.MEMORY else 'i64'}, ptr {slot}, align 8")
+        emitter.scopes.remember(argument, Value([word], ()))
+    emitter.repeat(Loop((), (), (), kernel.task, kernel.task, kernel.task, kernel.body), "%first", "%end")
+    head = f"define void @{symbol}(ptr %arguments, i64 %first, i64 %end, ptr noalias align 64 %scratch) nounwind {{"
+    return Emitted(symbol, "\n".join([head, *emitter.scopes.close(), "  ret void", "}\n"]), emitter.scratch_bytes)
+
+
+class Emitter:
+    def __init__(self, target: Target) -> None:
+        self.scopes = Scopes(target)
+        self.scratch_bytes = 0
+
+    # Statements.
+
+    def run(self, block: UOp) -> None:
+        for statement in block.src:
+            if statement.op is Ops.LOOP:
+                self._loop(statement)
+            elif statement.op is Ops.STORE:
+                self._store(statement)
+            else:
+                self.value(statement)
+
+    def _store(self, node: UOp) -> None:
+        memory, index, value, mask = node.src
+        self.values([memory, *indices.atoms_needed(index), value, mask])
+        shape = shape_of(UOp(Ops.WHERE, value.dtype, (mask, value, index)))
+        emit_store(self.scopes, node, self.scopes.known[value], self.scopes.known[mask], shape)
+        self.scopes.remember(node, Value([], (), self.scopes.depth))
+
+    def _loop(self, node: UOp) -> None:
+        scopes, loop = self.scopes, Loop.of(node)
+        start, stop = (self.value(bound).rows[0] for bound in (loop.start, loop.stop))
+        initial = [self.value(each).rows for each in loop.initial]
+        if lower(index_of(loop.stop) - index_of(loop.start)) > 0:
+            results = self.repeat(loop, start, stop)
+        else:
+            scopes.open(guarded=True)
+            inner = self.repeat(loop, start, stop)
+            lines, code = scopes.close(), scopes.code(scopes.depth)
+            results = self._branch(code.value(f"icmp slt i64 {start}, {stop}"), lines, loop.initial, inner, initial)
+        scopes.remember(node, Value([], (), scopes.depth))
+        for number, (each, rows) in enumerate(zip(loop.initial, results, strict=True)):
+            scopes.remember(UOp(Ops.RESULT, each.dtype, (node,), number), Value(rows, shape_of(each), scopes.depth))
+
+    def repeat(self, loop: Loop, start: str, stop: str) -> list[Sequence[str]]:
+        """A loop that runs at least once. Gives the rows of its last carried values."""
+        scopes = self.scopes
+        before, head, latch, after = map(scopes.label, ("before", "loop", "latch", "after"))
+        initial = [self.value(each).rows for each in loop.initial]
+        scopes.open(guarded=False)
+        names = [[f"%{scopes.label('c')}" for _ in rows] for rows in [[start], *initial]]
+        for variable, rows in zip((loop.counter, *loop.carried), names, strict=True):
+            scopes.remember(variable, Value(rows, shape_of(variable), scopes.depth))
+        self.run(loop.body)
+        following = [value.rows for value in self.values(loop.following)]
+        code = scopes.code(scopes.depth)
+        step = code.value(f"add nsw i64 {names[0][0]}, 1")
+        again = code.value(f"icmp slt i64 {step}, {stop}")
+        lines = [f"  br label %{before}", f"{before}:", f"  br label %{head}", f"{head}:"]
+        for variable, *columns in zip(
+            (loop.counter, *loop.carried), names, [[start], *initial], [[step], *following], strict=True
+        ):
+            kind = type_of(variable.dtype, lanes_of(shape_of(variable)))
+            lines += (f"  {n} = phi {kind} [{a}, %{before}], [{b}, %{latch}]" for n, a, b in zip(*columns, strict=True))
+        lines += [*scopes.close(), f"  br label %{latch}", f"{latch}:"]
+        scopes.code(scopes.depth).lines += [*lines, f"  br i1 {again}, label %{head}, label %{after}", f"{after}:"]
+        return following
+
+    def _branch(
+        self,
+        condition: str,
+        lines: list[str],
+        nodes: Sequence[UOp],
+        taken: Sequence[Sequence[str]],
+        skipped: Sequence[Sequence[str]],
+        depth: int | None = None,
+        weights: str = "",
+    ) -> list[Sequence[str]]:
+        """Run `lines` if the condition holds, and give the rows of `nodes` that either way leaves."""
+        code = self.scopes.code(self.scopes.depth if depth is None else depth)
+        test, begin, end, join = map(self.scopes.label, ("test", "then", "done", "join"))
+        code.lines += [
+            f"  br label %{test}",
+            f"{test}:",
+            f"  br i1 {condition}, label %{begin}, label %{join}{weights}",
+        ]
+        code.lines += [f"{begin}:", *lines, f"  br label %{end}", f"{end}:", f"  br label %{join}", f"{join}:"]
+        kinds = [type_of(node.dtype, lanes_of(shape_of(node))) for node in nodes]
+        return [
+            [code.value(f"phi {kind} [{a}, %{end}], [{b}, %{test}]") for a, b in zip(new, old, strict=True)]
+            for kind, new, old in zip(kinds, taken, skipped, strict=True)
+        ]
+
+    # Values.
+
+    def value(self, node: UOp) -> Value:
+        return self.values([node])[0]
+
+    def values(self, roots: Iterable[UOp]) -> list[Value]:
+        known, wanted = self.scopes.known, list(roots)
+        pending = wanted[::-1]
+        while pending:
+            node = pending.pop()
+            if node not in known:
+                if missing := [source for source in _needs(node) if source not in known]:
+                    pending += (node, *reversed(missing))
+                else:
+                    self.scopes.remember(node, self._compute(node))
+        return [known[root] for root in wanted]
+
+    def _compute(self, node: UOp) -> Value:
+        scopes, op, shape = self.scopes, node.op, shape_of(node)
+        if op is Ops.CONST:
+            return Value([constant(node.dtype, node.arg)], ())
+        if op in (Ops.AFFINE, Ops.IOTA):
+            return indices.index_value(scopes, node)
+        if _tests_index(node):
+            return indices.nonnegative_value(scopes, node.src[1])
+        if _narrows_index(node):
+            narrow = node.src[0].cast(dtypes.int32)
+            value = indices.index_value(scopes, node.src[0], dtypes.int32)
+            return value if node is narrow else self._elementwise(narrow.cast(node.dtype), [value])
+        if op is Ops.LOAD:
+            return emit_load(scopes, node, scopes.known[node.src[2]], shape)
+        if op is Ops.RARELY:
+            return self._rarely(node)
+        sources = [scopes.known[source] for source in _needs(node)]
+        if op in ELEMENTWISE:
+            return self._elementwise(node, sources)
+        if op in (Ops.IDIV, Ops.IMOD):
+            return indices.divided(scopes, node, *sources)
+        if op is Ops.REDUCE:
+            return emit_reduce(scopes, node, sources)
+        if op in (Ops.CUMULATIVE, Ops.PERMUTE):
+            return (emit_cumulative if op is Ops.CUMULATIVE else emit_permute)(scopes, node, *sources)
+        if op is Ops.EXPAND:
+            return Value(scopes.spread(sources[0], node.dtype, shape), shape, scopes.place(*sources))
+        if op in (Ops.AFTER, Ops.RESHAPE):
+            return Value(sources[0].rows, shape, scopes.place(*sources))
+        if op is Ops.MEMORY and node.arg.space == "scratch":
+            address = scopes.code(0).value(f"getelementptr i8, ptr %scratch, i64 {self.scratch_bytes}")
+            self.scratch_bytes += -(-node.arg.size * node.dtype.itemsize // 64) * 64
+            return Value([address], ())
+        raise CompilerError(f"{op.name} is used where it has no value")
+
+    def _elementwise(self, node: UOp, sources: Sequence[Value]) -> Value:
+        scopes, shape = self.scopes, shape_of(node)
+        depth, lanes = scopes.place(*sources), lanes_of(shape)
+        columns = [scopes.spread(value, source.dtype, shape) for value, source in zip(sources, node.src, strict=True)]
+        code, done = scopes.code(depth), {}
+        for operands in zip(*columns, strict=True):
+            if operands not in done:
+                done[operands] = _decided(node, operands, lanes) or emit_elementwise(
+                    code, node, operands, lanes, scopes.target
+                )
+        return Value([done[operands] for operands in zip(*columns, strict=True)], shape, depth)
+
+    def _rarely(self, node: UOp) -> Value:
+        """One branch for the whole tile. Nothing of the slow side is lifted out of it."""
+        scopes, shape, (condition, slow, fast) = self.scopes, shape_of(node), node.src
+        depth = scopes.place(*(scopes.known[each] for each in (condition, fast, *_inputs(slow, scopes))))
+        flags, usual = scopes.known[condition], scopes.spread(scopes.known[fast], node.dtype, shape)
+        code, kind, needed = scopes.code(depth), type_of(dtypes.bool, flags.lanes), flags.rows[0]
+        for row in flags.rows[1:]:
+            needed = code.value(f"or {kind} {needed}, {row}")
+        if flags.lanes > 1:
+            needed = code.value(f"call i1 @llvm.vector.reduce.or.v{flags.lanes}i1({kind} {needed})")
+        floor = scopes.floor
+        scopes.open(guarded=True)
+        scopes.floor = scopes.depth
+        chosen = self.value(condition.where(slow, fast)).rows
+        lines, scopes.floor = scopes.close(), floor
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}'
+        (rows,) = self._branch(needed, lines, [node], [chosen], [usual], depth, weights)
+        assert len(rows) == row_count(shape)
+        return Value(rows, shape, depth)
+
+
+def _inputs(root: UOp, scopes: Scopes) -> list[UOp]:
+    return [node for node in root.toposort(lambda node: node not in scopes.known) if node in scopes.known]
+
+
+def _tests_index(node: UOp) -> bool:
+    return node.op is Ops.LE and node.src[1].op in (Ops.AFFINE, Ops.IOTA) and tested_index(node) is not None
+
+
+def _narrows_index(node: UOp) -> bool:
+    """Whether it converts a vector of indices that fit 32 bits, which are then never made in 64."""
+    if node.op is not Ops.CAST or node.src[0].op not in (Ops.AFFINE, Ops.IOTA) or lanes_of(shape_of(node)) == 1:
+        return False
+    return node.dtype is dtypes.int32 or max(-node.src[0].vmin, node.src[0].vmax) < 2**31
+
+
+def _needs(node: UOp) -> Sequence[UOp]:
+    """The nodes that must have values before this one is emitted."""
+    op = node.op
+    if op is Ops.AFFINE:
+        return indices.atoms_needed(node)
+    if op is Ops.LOAD:
+        return [node.src[0], *indices.atoms_needed(node.src[1]), node.src[2]]
+    if _tests_index(node) or _narrows_index(node):
+        return indices.atoms_needed(node.src[-1])
+    if op is Ops.RARELY:
+        outside = node.src[1].toposort(lambda each: each.op in ELEMENTWISE and each is not node.src[0])
+        return [node.src[0], node.src[2], *(each for each in outside if each.op not in ELEMENTWISE)]
+    return node.src[0].src if op is Ops.REDUCE and sums_products(node) else node.src
+
+
+def _decided(node: UOp, operands: Sequence[str], lanes: int) -> str | None:
+    """A row of masks or of a selection that a constant mask decides. Such rows are common in remainders."""
+    true, false = (constant(dtypes.bool, flag, lanes) for flag in (True, False))
+    if node.op is Ops.WHERE and operands[0] in (true, false):
+        return operands[1 if operands[0] == true else 2]
+    if node.op is Ops.AND and node.dtype is dtypes.bool and (true in operands or false in operands):
+        return false if false in operands else operands[operands[0] == true]
+    return None

@@ -1,0 +1,119 @@
+"""Tiles as LLVM values: one scalar or vector for each row, and the nested scopes that their code goes into."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+from jitgrad.ir import DType, dtypes
+from jitgrad.ir.target import Target
+from jitgrad.llvm.text import Code, type_of
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """The rows of a tile in row-major order. They can be used in the scope at `depth` and those inside it."""
+
+    rows: Sequence[str]
+    shape: Shape
+    depth: int = 0
+
+    @property
+    def lanes(self) -> int:
+        return lanes_of(self.shape)
+
+
+def lanes_of(shape: Shape) -> int:
+    return shape[-1] if shape else 1
+
+
+def row_count(shape: Shape) -> int:
+    return math.prod(shape[:-1])
+
+
+@cache
+def row_indices(shape: Shape) -> list[tuple[int, ...]]:
+    return list(itertools.product(*map(range, shape[:-1])))
+
+
+@cache
+def broadcast_rows(source: Shape, result: Shape) -> list[int]:
+    """Which row of a tile each row of a broadcast of it is."""
+    source = (1,) * (len(result) - len(source)) + source
+    number = {index: row for row, index in enumerate(row_indices(source))}
+    return [number[tuple(i if n > 1 else 0 for i, n in zip(at, source, strict=False))] for at in row_indices(result)]
+
+
+@dataclass
+class Level:
+    code: Code
+    guarded: bool
+    """Whether it may not run although the level around it does: no load may be lifted out of it."""
+    names: list[Hashable] = field(default_factory=list)
+
+
+class Scopes:
+    """The open scopes of a function. Code goes into the outermost one that has its operands, which lifts invariants."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.numbers = itertools.count()
+        self.levels = [Level(Code(self.numbers), False)]
+        self.known: dict[Hashable, Value] = {}
+        self.floor = 0
+        """No code may go further out than this."""
+
+    @property
+    def depth(self) -> int:
+        return len(self.levels) - 1
+
+    @property
+    def guard_depth(self) -> int:
+        return max((depth for depth, level in enumerate(self.levels) if level.guarded), default=0)
+
+    def place(self, *operands: Value) -> int:
+        return max(self.floor, *(operand.depth for operand in operands)) if operands else self.floor
+
+    def code(self, depth: int) -> Code:
+        return self.levels[depth].code
+
+    def remember(self, key: Hashable, value: Value) -> Value:
+        self.known[key] = value
+        self.levels[value.depth].names.append(key)
+        return value
+
+    def open(self, guarded: bool) -> None:
+        self.levels.append(Level(Code(self.numbers), guarded))
+
+    def close(self) -> list[str]:
+        level = self.levels.pop()
+        for key in level.names:
+            self.known.pop(key, None)
+        return level.code.lines
+
+    def label(self, hint: str) -> str:
+        return f"{hint}{next(self.numbers)}"
+
+    def spread(self, value: Value, dtype: DType, shape: Shape) -> list[str]:
+        """The rows of a value broadcast to a shape."""
+        rows = value.rows
+        if value.lanes != lanes_of(shape):
+            rows = [self.splat(row, dtype, lanes_of(shape), value.depth) for row in rows]
+        return [rows[row] for row in broadcast_rows(value.shape, shape)]
+
+    def splat(self, scalar: str, dtype: DType, lanes: int, depth: int) -> str:
+        if not scalar.startswith("%"):
+            return f"splat ({type_of(dtype)} {scalar})"
+        if (key := (scalar, lanes)) not in self.known:
+            depth = max(depth, self.floor)
+            code = self.code(depth)
+            first = code.value(f"insertelement {type_of(dtype, lanes)} poison, {type_of(dtype)} {scalar}, i32 0")
+            vector, zeros = type_of(dtype, lanes), type_of(dtypes.int32, lanes)
+            whole = code.value(f"shufflevector {vector} {first}, {vector} poison, {zeros} zeroinitializer")
+            self.remember(key, Value([whole], (lanes,), depth))
+        return self.known[key].rows[0]

@@ -1,0 +1,82 @@
+"""A sum of products, seen by which operands use each axis. Matmul, einsum and convolution all look like this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from jitgrad.ir import Ops, UOp
+from jitgrad.ir.target import Target
+from jitgrad.schedule.ranges import distance, estimate, extent_of, nodes_of, points
+
+COPY_COST = 8
+TRANSPOSE_COST = 14
+GATHER_COST = 50
+"""For each vector moved, in multiply-adds."""
+
+
+@dataclass(frozen=True)
+class Contraction:
+    fold: UOp
+
+    @staticmethod
+    def find(value: UOp, axes: Iterable[UOp]) -> Contraction | None:
+        """The contraction that an expression over `axes` is, apart from elementwise work before and after."""
+        folds = nodes_of(value, Ops.FOLD, Ops.SCAN)
+        if (
+            len(folds) != 1
+            or folds[0].op is Ops.SCAN
+            or folds[0].arg is not Ops.ADD
+            or folds[0].src[0].op is not Ops.MUL
+        ):
+            return None
+        found = Contraction(folds[0])
+        whole = folds[0].ranges == set(axes) and all(axis in found.operands[0].ranges for axis in found.reduced)
+        whole = whole and all(axis in found.operands[1].ranges for axis in found.reduced)
+        return found if whole and all(map(found.own_axes, found.operands)) else None
+
+    @property
+    def operands(self) -> tuple[UOp, ...]:
+        return self.fold.src[0].src
+
+    @property
+    def reduced(self) -> tuple[UOp, ...]:
+        return self.fold.bound_ranges
+
+    def other(self, operand: UOp) -> UOp:
+        return self.operands[operand is self.operands[0]]
+
+    def own_axes(self, operand: UOp) -> list[UOp]:
+        """The axes of the result that only this operand uses: its M or N axes."""
+        return sorted((operand.ranges - self.other(operand).ranges) & self.fold.ranges, key=lambda axis: axis.arg)
+
+    def operand_along(self, axis: UOp) -> UOp:
+        return self.operands[axis not in self.operands[0].ranges]
+
+    def vector_cost(self, axis: UOp, target: Target) -> float:
+        """The multiply-adds spent with vectors along one of an operand's own axes, counting those for packing it."""
+        operand = self.operand_along(axis)
+        lanes, extent = target.vector_bytes // self.fold.dtype.itemsize, max(estimate(extent_of(axis)), 1)
+        vectors = points(operand.ranges - {axis}) * -(-extent // lanes)
+        reuse = points(self.own_axes(self.other(operand)))
+        narrow = 1.5 if extent <= lanes else 1  # one vector across needs a load for each multiply-add
+        return vectors * (reuse * narrow + move_cost(main_load(operand), axis))
+
+
+def main_load(value: UOp) -> UOp | None:
+    """The load that brings in most of an expression's data."""
+    return max(nodes_of(value, Ops.LOAD), key=lambda load: points(load.src[1].ranges), default=None)
+
+
+def contiguous_axis(access: UOp | None) -> UOp | None:
+    """The longest range that a LOAD or STORE moves along one element at a time."""
+    axes = [axis for axis in access.src[1].ranges if distance(access, axis) == 1] if access else []
+    return max(axes, key=lambda axis: (points([axis]), axis.arg), default=None)
+
+
+def move_cost(access: UOp | None, axis: UOp) -> int:
+    """What it costs to move a vector along `axis` between registers and the memory of a LOAD or STORE."""
+    if access is None or distance(access, axis) <= 1:
+        return COPY_COST
+    along = contiguous_axis(access)
+    return TRANSPOSE_COST if along and points([along]) >= 8 else GATHER_COST

@@ -1,0 +1,202 @@
+"""The one decision of rangeify: given every use of a graph node, whether to store it, and why.
+
+Costs are in vector instructions for each element.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from jitgrad.ir import Ops, UOp
+from jitgrad.ir.affine import TRUE, ranges_of
+from jitgrad.ir.opcodes import ELEMENTWISE, MATHS, MOVEMENT
+from jitgrad.ir.shapes import element_count
+from jitgrad.ir.target import Target
+from jitgrad.ir.uop import Origin
+from jitgrad.schedule.elements import Element
+from jitgrad.schedule.movement import INDEX_MAPS
+from jitgrad.schedule.ranges import TINY_EXTENT, estimate, is_tiny, points, ranges_over
+
+LOAD_COST = 2
+STORE_COST = 6
+"""A vector written to the second or third cache takes about as long as this many sums."""
+KERNEL_COST = 4000
+"""One more kernel, in the same units times elements: about 100 ns."""
+HEAVY = 24
+"""Work beyond this is not copied into a second kernel, where it would also have to be compiled again."""
+MAX_NODES = 600
+"""LLVM's time grows faster than a kernel's length from about here."""
+MAX_FOLDS = 12
+SERIAL_POINTS = 1 << 16
+"""Below this many elements, sharing a kernel out among threads gains too little to shape it for."""
+OP_COSTS = {
+    **dict.fromkeys(ELEMENTWISE, 1),
+    **dict.fromkeys(MATHS, 16),
+    **dict.fromkeys((Ops.DIV, Ops.SQRT, Ops.RSQRT), 8),
+    **dict.fromkeys((Ops.FLOORDIV, Ops.MOD), 24),
+}
+
+
+@dataclass(eq=False)
+class Site:
+    """A kernel in the making: what it has taken in so far limits what else can join."""
+
+    axes: Sequence[UOp]
+    innermost: UOp | None
+    """The range that its result is likely to be contiguous along."""
+    takes_folds: bool = True
+    rows: frozenset[UOp] | None = None
+    folds: int = 0
+    nodes: int = 0
+    origins: set[Origin] = field(default_factory=set)
+
+
+class Role(Enum):
+    PLAIN = auto()
+    REDUCED = auto()
+    OPERAND = auto()
+    """Under a contraction, which stages it: each element is computed once, whatever loops enclose it."""
+
+
+class Use(NamedTuple):
+    element: Element
+    site: Site
+    loops: tuple[UOp, ...]
+    role: Role
+
+
+def is_short(node: UOp) -> bool:
+    """Whether a REDUCE is over so few elements that it counts as elementwise work."""
+    count = element_count(tuple(node.src[0].shape[axis] for axis in node.arg.axes))
+    return isinstance(count, int) and count <= TINY_EXTENT and not is_contraction(node)
+
+
+def is_contraction(node: UOp) -> bool:
+    """Whether a REDUCE sums products in which each factor is reused along some axis of the other."""
+    product = node.src[0]
+    if node.arg.op is not Ops.ADD or product.op is not Ops.MUL:
+        return False
+    index = ranges_over(product.shape)[1]
+    varying = []
+    for factor in product.src:
+        places = index
+        while factor.op in MOVEMENT or factor.op is Ops.CAST:
+            places = places if factor.op is Ops.CAST else INDEX_MAPS[factor.op](factor, places)[0]
+            factor = factor.src[0]
+        varying.append(ranges_of(places if factor.shape else ()) - ranges_of(index[axis] for axis in node.arg.axes))
+    return min(points(varying[0] - varying[1]), points(varying[1] - varying[0])) > 1
+
+
+def estimate_work(order: Sequence[UOp]) -> dict[UOp, int]:
+    """What one element of each node costs to compute again, if what is heavy and shared beneath it gets stored."""
+    readers = Counter(source for node in order for source in set(node.src))
+    work: dict[UOp, int] = {}
+    for node in order:
+        repeats = node.op in (Ops.EXPAND, Ops.GATHER)
+        below = sum(LOAD_COST if work[s] > HEAVY and (repeats or readers[s] > 1) else work[s] for s in set(node.src))
+        if node.op is Ops.REDUCE:
+            work[node] = TINY_EXTENT * (below + 1) if is_short(node) else below + HEAVY + 1
+        elif node.op in ELEMENTWISE or node.op in MOVEMENT or node.op in (Ops.CONST, Ops.IOTA, Ops.SIZE):
+            work[node] = below + OP_COSTS.get(node.op, 0)
+        else:
+            work[node] = LOAD_COST + (
+                below if node.op is Ops.GATHER else work[node.src[0]] if node.op is Ops.CHECK else 0
+            )
+    return work
+
+
+def evaluations(use: Use) -> int:
+    """How often a use computes its element, once that is lifted out of the loops that it does not vary with."""
+    varying = use.element.ranges
+    if use.role is Role.OPERAND or varying == use.site.rows:
+        return points(varying)
+    return points(axis for axis in _enclosing(use) if axis in varying or not is_tiny(axis))
+
+
+def _enclosing(use: Use) -> tuple[UOp, ...]:
+    varying = use.element.ranges
+    return use.loops[: max((depth + 1 for depth, axis in enumerate(use.loops) if axis in varying), default=0)]
+
+
+def reason_to_store(node: UOp, uses: Collection[Use], work: int, target: Target) -> str | None:
+    """None if the node is better computed where it is used."""
+    size = estimate(element_count(node.shape))
+    if node.op is Ops.PAD and any(use.role is Role.OPERAND and evaluations(use) > size for use in uses):
+        return "a contraction reads its padding many times"
+    if node.op is Ops.REDUCE and not is_short(node):
+        return _reason_to_store_reduction(node, uses, size, target)
+    if node.op not in ELEMENTWISE and node.op not in (Ops.REDUCE, Ops.GATHER):
+        return None
+    if node.op is Ops.REDUCE and any(use.role is Role.OPERAND or not use.site.takes_folds for use in uses):
+        return "its reader cannot hold a reduction"
+    if work and any(use.site.nodes > MAX_NODES for use in uses):
+        return "its reader has grown too long"
+    counts: dict[tuple[Site, Element], int] = {}
+    for use in uses:
+        counts[use.site, use.element] = max(counts.get((use.site, use.element), 0), evaluations(use))
+    total = sum(counts.values())
+    if len(counts) > 1 and (work > HEAVY or len(counts) * work > 4 * HEAVY) and size <= _largest_below(node) * 8:
+        return f"it is needed in {len(counts)} places"
+    if total * work > size * (work + STORE_COST) + total * LOAD_COST + KERNEL_COST:
+        return f"it would be computed {total / max(size, 1):.1f} times over"
+    return None
+
+
+def _largest_below(node: UOp) -> int:
+    """The size of the largest thing that a node is broadcast from, a few steps down."""
+    frontier, sizes = {node}, [1]
+    for _ in range(HEAVY):
+        leaves = {each for each in frontier if each.op not in ELEMENTWISE}
+        sizes += (estimate(element_count((e.src[0] if e.op is Ops.EXPAND else e).shape)) for e in leaves)
+        frontier = {source for each in frontier - leaves for source in each.src}
+    return max(sizes + [estimate(element_count(each.shape)) for each in frontier])
+
+
+def _reason_to_store_reduction(node: UOp, uses: Collection[Use], size: int, target: Target) -> str | None:
+    if len({(use.site, use.element) for use in uses}) > 1:
+        return "its readers disagree on how to index it"
+    element, site, *_ = next(iter(uses))
+    varying = element.ranges
+    if not site.takes_folds or site.folds >= MAX_FOLDS or any(use.role is Role.OPERAND for use in uses):
+        return "its reader cannot hold a reduction"
+    if element.mask is not TRUE or points(varying) > size:
+        return "it is read through padding or more than once"
+    if is_contraction(node):
+        if site.folds or varying != set(site.axes) or any(use.role is not Role.PLAIN for use in uses):
+            return "a contraction takes only elementwise work after it"
+        return None
+    if all(_needs_no_rows(use) for use in uses):
+        return None
+    if not varying <= set(site.axes) or site.rows not in (None, varying):
+        return "it is broadcast along other axes than its reader's rows"
+    strip = 4 * target.vector_bytes // node.dtype.itemsize if site.innermost in varying else 1
+    if points(varying) < strip * target.cores and estimate(element_count(node.src[0].shape)) > SERIAL_POINTS:
+        return "its rows are too few to share among threads"
+    return None
+
+
+def _needs_no_rows(use: Use) -> bool:
+    """Whether a reduction is computed once for each of its elements with its reader's loops as they stand."""
+    around = {*_enclosing(use), *(axis for axis in use.loops if axis in use.site.axes)}
+    return all(is_tiny(axis) and use.role is Role.REDUCED for axis in around - use.element.ranges)
+
+
+def admit(node: UOp, uses: Collection[Use]) -> Role | None:
+    """Record that a node joins its readers' kernels, and give the role of its sources where that changes."""
+    for site in {use.site for use in uses}:
+        site.nodes += node.op not in MOVEMENT
+        if node.origin:
+            site.origins.add(node.origin)
+    if node.op is not Ops.REDUCE:
+        return None
+    contraction = is_contraction(node)
+    for use in uses:
+        use.site.folds += 1
+        use.site.takes_folds &= not contraction
+        if not is_short(node) and not _needs_no_rows(use):
+            use.site.rows = use.element.ranges
+    return Role.OPERAND if contraction else Role.REDUCED

@@ -1,0 +1,119 @@
+"""One element of a graph node as a schedule-level expression."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir.affine import FALSE, TRUE, all_of, conditions_of, divide, index_of, node_of, nonnegative, ranges_of
+from jitgrad.ir.bounds import unwrapped_bounds
+from jitgrad.ir.opcodes import MOVEMENT
+from jitgrad.ir.payloads import Index, Shape
+from jitgrad.schedule.movement import INDEX_MAPS
+from jitgrad.schedule.ranges import fold, ranges_over
+
+
+class Element(NamedTuple):
+    """The element of `node` at `index`. Where `mask` is false the index may lie outside, and any value will do."""
+
+    node: UOp
+    at: Shape
+    mask: UOp
+
+    @property
+    def ranges(self) -> frozenset[UOp]:
+        return ranges_of(self.at) | self.mask.ranges
+
+
+class Recipe(NamedTuple):
+    """What an element is computed from: other elements, under the ranges that a reduction binds or a pad's mask."""
+
+    sources: list[Element]
+    bound: list[UOp] = []  # noqa: RUF012 (never changed)
+    inside: UOp = TRUE
+
+
+def element_of(node: UOp, index: Shape, mask: UOp = TRUE) -> Element:
+    return Element(node, index, mask) if node.shape else Element(node, (), TRUE)
+
+
+def recipe_for(element: Element, index_value: Callable[[Element], Index]) -> Recipe:
+    """`index_value` gives the value of an element of a gather's indices."""
+    node, index, mask = element
+    if node.op in MOVEMENT:
+        index, inside = INDEX_MAPS[node.op](node, index)
+        both = mask if inside is TRUE else all_of((mask, inside))
+        return Recipe([] if both is FALSE else [element_of(node.src[0], index, both)], inside=inside)
+    if node.op is Ops.REDUCE:
+        bound, inner = ranges_over(tuple(node.src[0].shape[axis] for axis in node.arg.axes), element.ranges)
+        places = dict(zip(node.arg.axes, inner, strict=True))
+        return Recipe([element_of(node.src[0], tuple(places.get(a, i) for a, i in enumerate(index)), mask)], bound)
+    if node.op is Ops.GATHER:
+        index = tuple(index_value(element_of(source, index, mask)) for source in node.src[1:])
+        return Recipe([element_of(node.src[0], index, mask)])
+    sources = node.src[:1] if node.op is Ops.CHECK else node.src
+    return Recipe([element_of(source, index, mask) for source in sources])
+
+
+def compute(element: Element, recipe: Recipe, values: list[UOp]) -> UOp:
+    """The element's expression, given those of its recipe's sources."""
+    node = element.node
+    if node.op is Ops.IOTA:
+        return node_of(element.at[0])
+    if node.op is Ops.REDUCE:
+        return fold(node.arg.op, values[0], recipe.bound)
+    if node.op in MOVEMENT or node.op in (Ops.GATHER, Ops.CHECK):
+        return _zero_outside(recipe.inside, values[0]) if values else UOp.const(node.dtype, 0)
+    return _as_index_arithmetic(node, values) or UOp(node.op, node.dtype, values, node.arg)
+
+
+def _zero_outside(inside: UOp, value: UOp) -> UOp:
+    if inside is TRUE or (value.op is Ops.LOAD and set(conditions_of(inside)) <= set(conditions_of(value.src[2]))):
+        return value
+    return inside.where(value, UOp.const(value.dtype, 0))
+
+
+def exact_index(value: UOp) -> Index | None:
+    """The index that an integer expression equals, if it is made of ranges and sizes."""
+    if value.op is Ops.CAST and value.src[0].dtype is dtypes.int64 and value.bounds == value.src[0].bounds:
+        value = value.src[0]
+    if value.dtype.is_integer and value.op in _INDEX_OPS and max(-value.vmin, value.vmax) < 2**60:
+        return index_of(value)
+    return None
+
+
+def _as_index_arithmetic(node: UOp, values: list[UOp]) -> UOp | None:
+    """Integer arithmetic on positions becomes an index, so that a gather by it is an ordinary load."""
+    if node.op not in _INDEX_RULES or not values[0].dtype.is_integer:
+        return None
+    indices = [index for value in values if (index := exact_index(value)) is not None]
+    if len(indices) < len(values) or (node.op is Ops.MUL and all(value.ranges for value in values)):
+        return None
+    if node.op not in (Ops.LE, Ops.LT):
+        bounds = unwrapped_bounds(UOp(node.op, node.dtype, values))
+        if (
+            not node.dtype.is_integer
+            or bounds is None
+            or bounds[0] < node.dtype.lowest
+            or bounds[1] > node.dtype.highest
+        ):
+            return None
+    result = _INDEX_RULES[node.op](*indices)
+    if isinstance(result, UOp):
+        return result
+    return UOp.const(node.dtype, result) if isinstance(result, int) else node_of(result).cast(node.dtype)
+
+
+_INDEX_OPS = (Ops.CONST, Ops.RANGE, Ops.SIZE, Ops.AFFINE, Ops.IDIV, Ops.IMOD)
+_INDEX_RULES: dict[Ops, Callable[..., Index | UOp]] = {
+    Ops.CAST: lambda a: a,
+    Ops.NEG: lambda a: -a,
+    Ops.ADD: lambda a, b: a + b,
+    Ops.SUB: lambda a, b: a - b,
+    Ops.MUL: lambda a, b: a * b,
+    Ops.FLOORDIV: lambda a, b: divide(a, b)[0],
+    Ops.MOD: lambda a, b: divide(a, b)[1],
+    Ops.LE: lambda a, b: nonnegative(b - a),
+    Ops.LT: lambda a, b: nonnegative(b - a - 1),
+}

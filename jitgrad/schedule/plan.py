@@ -1,0 +1,147 @@
+"""A function at the schedule level: steps in order, over flat buffers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TypeAlias
+
+from jitgrad.ir import DType, Ops, UOp
+from jitgrad.ir.payloads import Index, Memory
+from jitgrad.ir.uop import Origin, sink
+from jitgrad.schedule.loops import Schedule
+from jitgrad.schedule.ranges import nodes_of, reindex
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """`body` is a SINK of STOREs. Its loads see memory as it was before the kernel."""
+
+    body: UOp
+    origins: frozenset[Origin] = frozenset()
+    reason: str = ""
+    """Why its result is stored and not fused into what reads it."""
+    schedule: Schedule | None = None
+
+    @staticmethod
+    def of(*stores: UOp, like: Kernel | None = None, reason: str = "") -> Kernel:
+        return Kernel(sink(stores), like.origins if like else frozenset(), reason or (like.reason if like else ""))
+
+    @cached_property
+    def nodes(self) -> list[UOp]:
+        return self.body.toposort()
+
+    @cached_property
+    def loads(self) -> list[UOp]:
+        return [node for node in self.nodes if node.op is Ops.LOAD]
+
+    @cached_property
+    def folds(self) -> list[UOp]:
+        return [node for node in self.nodes if node.op is Ops.FOLD]
+
+    @cached_property
+    def reads(self) -> frozenset[UOp]:
+        return frozenset(load.src[0] for load in self.loads)
+
+    @cached_property
+    def writes(self) -> frozenset[UOp]:
+        return frozenset(store.src[0] for store in self.body.src)
+
+    @cached_property
+    def is_ordered(self) -> bool:
+        """Whether it scans, or scatters to places that may collide."""
+        return any(s.arg.ordered or s.arg.accumulate or s.src[2].op is Ops.SCAN for s in self.body.src)
+
+    def renamed(self, buffers: Mapping[UOp, UOp]) -> Kernel:
+        if (self.reads | self.writes).isdisjoint(buffers):
+            return self
+        return replace(self, body=reindex(self.body, buffers), schedule=self.schedule and self.schedule.over(buffers))
+
+    def canonical(self) -> tuple[Kernel, dict[UOp, UOp]]:
+        """This kernel with its buffers numbered in order of use, so that equal kernels are one node; and the way back."""
+        buffers = [node for node in self.nodes if node.op is Ops.MEMORY]
+        names = {old: old.replace(arg=Memory(number, old.arg.size)) for number, old in enumerate(buffers)}
+        return self.renamed(names), {new: old for old, new in names.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """Ends the call with an IndexError unless `flag` holds. No later step may run before it."""
+
+    flag: UOp
+    message: str
+    writes: frozenset[UOp] = frozenset()
+
+    @property
+    def reads(self) -> frozenset[UOp]:
+        return frozenset((self.flag,))
+
+    def renamed(self, buffers: Mapping[UOp, UOp]) -> Check:
+        return replace(self, flag=buffers.get(self.flag, self.flag))
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """Runs `body`, which updates the first `carried` operands, while `condition` gives true. Both take `operands`."""
+
+    operands: tuple[UOp, ...]
+    carried: int
+    condition: Plan
+    body: Plan
+
+    @property
+    def reads(self) -> frozenset[UOp]:
+        return frozenset(self.operands)
+
+    @property
+    def writes(self) -> frozenset[UOp]:
+        return frozenset(self.operands[: self.carried])
+
+    def renamed(self, buffers: Mapping[UOp, UOp]) -> Repeat:
+        return replace(self, operands=tuple(buffers.get(operand, operand) for operand in self.operands))
+
+
+Step: TypeAlias = Kernel | Check | Repeat
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Buffers are MEMORY nodes. Those that are neither inputs nor outputs are temporary."""
+
+    steps: tuple[Step, ...]
+    inputs: tuple[UOp, ...]
+    outputs: tuple[UOp, ...]
+    updates: tuple[tuple[UOp, UOp], ...] = ()
+    """Pairs of an output and the input that it must end up in."""
+    constants: frozenset[UOp] = frozenset()
+    """The inputs that seldom change."""
+    preparation: tuple[Step, ...] = ()
+    """Steps that depend on constants alone. What they write outlives the call."""
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def new_buffer(self, dtype: DType, size: Index) -> UOp:
+        return UOp(Ops.MEMORY, dtype, (), Memory(next(self.numbers), size))
+
+    def with_steps(self, steps: Iterable[Step]) -> Plan:
+        return replace(self, steps=tuple(steps))
+
+    def kernels(self) -> Iterator[Kernel]:
+        """All the kernels of a call, those in loops too."""
+        for step in self.steps:
+            if isinstance(step, Repeat):
+                yield from itertools.chain(step.condition.kernels(), step.body.kernels())
+            elif isinstance(step, Kernel):
+                yield step
+
+
+def may_fail(step: Step) -> bool:
+    if isinstance(step, Repeat):
+        return any(map(may_fail, step.condition.steps + step.body.steps))
+    return isinstance(step, Check)
+
+
+def arguments_of(body: UOp) -> list[UOp]:
+    """A kernel's buffers, and then the run-time sizes that it needs."""
+    return nodes_of(body, Ops.MEMORY) + nodes_of(body, Ops.SIZE)

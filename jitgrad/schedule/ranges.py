@@ -1,0 +1,148 @@
+"""Building and reading schedule-level expressions: ranges, loads, stores and folds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir.affine import FALSE, TRUE, all_of, coefficient_of, index_of, node_of, rebuild, terms_of
+from jitgrad.ir.payloads import Index, Shape, Write
+
+NOMINAL_EXTENT = 1000
+"""What heuristics assume of an extent that is known only at run time."""
+
+TINY_EXTENT = 4
+"""An axis this short is held in registers whole, so work that does not vary along it is shared for free."""
+
+
+def new_range(number: int, extent: Index) -> UOp:
+    return UOp(Ops.RANGE, dtypes.int64, (node_of(extent),), number)
+
+
+def extent_of(axis: UOp) -> Index:
+    return index_of(axis.src[0])
+
+
+def is_tiny(axis: UOp) -> bool:
+    return bool(axis.src[0].vmax <= TINY_EXTENT)
+
+
+def estimate(index: Index) -> int:
+    """A likely value of an extent or stride, for heuristics."""
+    if isinstance(index, int):
+        return index
+    likely = {atom: _likely(atom) for product in index.terms for atom in product}
+    return sum(c * math.prod(likely[atom] for atom in product) for product, c in index.terms.items())
+
+
+def _likely(atom: UOp) -> int:
+    return int(atom.vmax if atom.vmax < 2**24 else max(atom.vmin, NOMINAL_EXTENT))
+
+
+def points(axes: Iterable[UOp]) -> int:
+    """The likely number of points of some ranges."""
+    return math.prod(estimate(extent_of(axis)) for axis in axes)
+
+
+def ranges_over(shape: Shape, taken: Iterable[UOp] = ()) -> tuple[list[UOp], Shape]:
+    """A range for each axis longer than 1, and the index that they make.
+
+    They take the lowest free numbers. So a reduction that is broadcast back over an axis binds that axis's own range,
+    and what it shares with its consumer is one node.
+    """
+    used = {axis.arg for axis in taken}
+    numbers = (number for number in range(len(used) + len(shape)) if number not in used)
+    axes = [None if extent == 1 else new_range(next(numbers), extent) for extent in shape]
+    return [axis for axis in axes if axis], tuple(index_of(axis) if axis else 0 for axis in axes)
+
+
+def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    """The strides that lay the axes out in `order`, outermost first. Axes left out of it get 0."""
+    strides: list[Index] = [0] * len(shape)
+    step: Index = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+def offset(index: Iterable[Index], strides: Iterable[Index]) -> Index:
+    return sum((place * stride for place, stride in zip(index, strides, strict=True)), start=0)
+
+
+def dense_offset(axes: Sequence[UOp]) -> Index:
+    """Where a point of the ranges lies in a buffer that holds them all, in this order."""
+    return offset(map(index_of, axes), dense_strides(tuple(map(extent_of, axes))))
+
+
+def load(memory: UOp, index: Index, mask: UOp = TRUE) -> UOp:
+    if mask is FALSE:
+        return UOp.const(memory.dtype, 0)
+    return UOp(Ops.LOAD, memory.dtype, (memory, node_of(index), mask))
+
+
+def store(
+    memory: UOp, index: Index, value: UOp, axes: Iterable[UOp], mask: UOp = TRUE, how: Write | None = None
+) -> UOp:
+    return UOp(Ops.STORE, dtypes.void, (memory, node_of(index), value, mask, *axes), how or Write())
+
+
+def fold(op: Ops, value: UOp, axes: Sequence[UOp]) -> UOp:
+    dtype = dtypes.int64 if op is Ops.ARGMAX else value.dtype
+    if not axes:
+        return UOp.const(dtype, 0) if op is Ops.ARGMAX else value
+    return UOp(Ops.FOLD, dtype, (value, *axes), op)
+
+
+def stride_of(access: UOp, axis: UOp) -> Index | None:
+    """How far a LOAD or STORE moves for each step of a range; None if the steps are uneven."""
+    index = index_of(access.src[1])
+    if any(atom is not axis and axis in atom.ranges for product in terms_of(index) for atom in product):
+        return None
+    return coefficient_of(index, axis)
+
+
+def distance(access: UOp, axis: UOp) -> int:
+    """`stride_of` as a size to sort by: uneven steps count as far."""
+    stride = stride_of(access, axis)
+    return 2**62 if stride is None else abs(estimate(stride))
+
+
+def nodes_of(root: UOp, *ops: Ops) -> list[UOp]:
+    return [node for node in root.toposort() if node.op in ops]
+
+
+def reindex(
+    root: UOp, values: Mapping[UOp, UOp], binders: Mapping[UOp, Sequence[UOp]] | None = None, free: UOp | None = None
+) -> UOp:
+    """`root` with nodes replaced by `values` and its indices simplified again.
+
+    Whatever bound a range in `binders` binds the ranges given there. With `free`, only the parts that vary with that
+    range are touched.
+    """
+
+    def enter(node: UOp) -> bool:
+        return node not in values and (free is None or free in node.ranges)
+
+    rebuilt: dict[UOp, UOp] = {}
+    for node in root.toposort(enter):
+        if not enter(node):
+            rebuilt[node] = values.get(node, node)
+        elif binders and (bound := node.bound_ranges):
+            axes = [new for axis in bound for new in binders.get(axis, (rebuilt[axis],))]
+            head = [rebuilt[source] for source in node.src[: -len(bound)]]
+            rebuilt[node] = fold(node.arg, head[0], axes) if node.op is Ops.FOLD else node.replace(src=head + axes)
+        else:
+            rebuilt[node] = rebuild(node, [rebuilt[source] for source in node.src])
+    return rebuilt[root]
+
+
+def guard_loads(root: UOp, axis: UOp, condition: UOp) -> UOp:
+    """`root` with the loads that vary along `axis` switched off where `condition` fails."""
+    rebuilt: dict[UOp, UOp] = {}
+    for node in root.toposort():
+        src = [rebuilt[source] for source in node.src]
+        if node.op is Ops.LOAD and axis in node.ranges:
+            src[2] = all_of((src[2], condition))
+        rebuilt[node] = rebuild(node, src)
+    return rebuilt[root]

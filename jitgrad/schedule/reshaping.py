@@ -1,0 +1,78 @@
+"""Changes to a kernel's ranges that keep its points: split one at a modulus, merge neighbours, number them afresh."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from jitgrad.ir import Ops, UOp
+from jitgrad.ir.affine import coefficient_of, divide, index_of, node_of, terms_of
+from jitgrad.schedule.ranges import extent_of, new_range, nodes_of, reindex
+
+
+def simplify_ranges(body: UOp) -> UOp:
+    """Splitting removes the divisions that a reshape left, and merging makes long loops of short ones."""
+    for change in (_merge_once, _split_once, _merge_once):
+        while (changed := change(body)) is not None:
+            body = changed
+    return body
+
+
+def unused_numbers(*bodies: UOp) -> Iterator[int]:
+    return itertools.count(1 + max((axis.arg for body in bodies for axis in nodes_of(body, Ops.RANGE)), default=-1))
+
+
+def _fixed_ranges(nodes: list[UOp]) -> set[UOp]:
+    """The ranges whose order matters, and those that share in another's extent."""
+    fixed: set[UOp] = set()
+    for node in nodes:
+        if node.op is Ops.SCAN or (node.op is Ops.FOLD and node.arg is Ops.ARGMAX):
+            fixed.update(node.src[1:])
+        elif node.op is Ops.STORE:
+            fixed.update(node.bound_ranges[: node.arg.ordered])
+        elif node.op is Ops.RANGE and node.src[0].ranges:
+            fixed.update(node.ranges)
+    return fixed
+
+
+def _split_once(body: UOp) -> UOp | None:
+    nodes = body.toposort()
+    for node in nodes:
+        if node.op not in (Ops.IDIV, Ops.IMOD):
+            continue
+        for product, coefficient in terms_of(index_of(node.src[0])).items():
+            if len(product) != 1 or (axis := product[0]).op is not Ops.RANGE or axis in _fixed_ranges(nodes):
+                continue
+            inner, misfit = divide(index_of(node.src[1]), abs(coefficient))
+            outer, left_over = divide(extent_of(axis), inner)
+            if misfit == 0 and left_over == 0 and 1 not in (inner, outer):
+                numbers = unused_numbers(body)
+                high, low = new_range(next(numbers), outer), new_range(next(numbers), inner)
+                return reindex(body, {axis: node_of(index_of(high) * inner + index_of(low))}, {axis: (high, low)})
+    return None
+
+
+def _merge_once(body: UOp) -> UOp | None:
+    nodes = body.toposort()
+    binders = [node.bound_ranges for node in nodes if node.bound_ranges]
+    sums = [index_of(node) for node in nodes if node.op is Ops.AFFINE]
+    apart = _fixed_ranges(nodes)
+    for node in nodes:  # a range that is used alone cannot be told apart from its neighbour afterwards
+        if node.op is not Ops.AFFINE:
+            apart.update(s for s in node.src[: len(node.src) - len(node.bound_ranges)] if s.op is Ops.RANGE)
+    for outer, inner in dict.fromkeys(pair for axes in binders for pair in itertools.permutations(axes, 2)):
+        if outer in apart or inner in apart or any((outer in axes) != (inner in axes) for axes in binders):
+            continue
+        if all(coefficient_of(index, outer) == coefficient_of(index, inner) * extent_of(inner) for index in sums):
+            merged = new_range(next(unused_numbers(body)), extent_of(outer) * extent_of(inner))
+            return reindex(body, {outer: node_of(0), inner: merged}, {outer: (), inner: (merged,)})
+    return None
+
+
+def renumber_ranges(body: UOp) -> UOp:
+    """Number the ranges in the order that they are bound, so that kernels of one form are one node."""
+    binders = [*body.src, *reversed(nodes_of(body, Ops.FOLD))]
+    renamed: dict[UOp, UOp] = {}
+    for axis in dict.fromkeys(axis for binder in binders for axis in binder.bound_ranges):
+        renamed[axis] = new_range(len(renamed), index_of(reindex(axis.src[0], renamed)))
+    return reindex(body, renamed)

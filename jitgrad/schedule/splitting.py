@@ -1,0 +1,112 @@
+"""Cut kernels apart: a large reduction into partial ones that threads can share, and a kernel with too many inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jitgrad.ir import Ops, UOp
+from jitgrad.ir.affine import ceil_div, index_of, minimum, node_of
+from jitgrad.ir.payloads import Index
+from jitgrad.ir.shapes import element_count
+from jitgrad.ir.target import Target
+from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load
+from jitgrad.schedule.cost import SERIAL_POINTS
+from jitgrad.schedule.plan import Kernel, Plan, Step, arguments_of
+from jitgrad.schedule.ranges import (
+    dense_offset,
+    distance,
+    estimate,
+    extent_of,
+    fold,
+    load,
+    new_range,
+    nodes_of,
+    points,
+    reindex,
+    store,
+)
+from jitgrad.schedule.reshaping import unused_numbers
+
+TASKS_PER_CORE = 4
+
+
+def spill(value: UOp, axes: list[UOp], plan: Plan) -> tuple[UOp, UOp]:
+    """A store of `value` to a new buffer laid out in the order of `axes`, and the load that reads it back."""
+    memory = plan.new_buffer(value.dtype, element_count(tuple(map(extent_of, axes))))
+    return store(memory, dense_offset(axes), value, axes), load(memory, dense_offset(axes))
+
+
+def split_reductions(plan: Plan, target: Target) -> Plan:
+    return plan.with_steps(part for step in plan.steps for part in _split(step, plan, target))
+
+
+def _split(step: Step, plan: Plan, target: Target) -> Iterator[Step]:
+    if isinstance(step, Kernel):
+        axes = list(step.body.src[0].bound_ranges)
+        for node in step.body.toposort(lambda node: node.op is not Ops.FOLD):
+            if node.op is Ops.FOLD and node.ranges == set(axes) and (parts := _parts_wanted(node, axes, target)) > 1:
+                partial, final = _two_steps(node, axes, parts, next(unused_numbers(step.body)), plan)
+                yield Kernel.of(*partial, like=step, reason="threads share a long reduction")
+                step = replace(step, body=reindex(step.body, {node: final}))
+    yield step
+
+
+def _parts_wanted(node: UOp, axes: list[UOp], target: Target) -> int:
+    """More than one if the result has too few elements to give each thread tasks of its own."""
+    work = max(points(inner.src[0].ranges) for inner in nodes_of(node, Ops.FOLD))
+    vector = target.vector_bytes // node.src[0].dtype.itemsize
+    if Contraction.find(node, axes):
+        tasks, work = points(axes) // (target.vector_registers * vector * 4), work // vector
+    else:
+        tasks = points(axes) // (16 * vector if contiguous_axis(main_load(node)) in axes else 1)
+    if tasks >= 2 * target.cores or points(node.bound_ranges) < 256:
+        return 1
+    return min(TASKS_PER_CORE * target.cores, work // (SERIAL_POINTS // 2), points(node.bound_ranges) // 64)
+
+
+def _two_steps(node: UOp, axes: list[UOp], parts: int, number: int, plan: Plan) -> tuple[list[UOp], UOp]:
+    """The stores of the partial results, and the expression that combines them."""
+    source = main_load(node)
+    long = [axis for axis in node.bound_ranges if points([axis]) >= parts] or list(node.bound_ranges)
+    cut = max(long, key=lambda axis: distance(source, axis) if source else 0)
+    extent = extent_of(cut)
+    chunk = -(-estimate(extent) // parts)
+    chunk = -(-chunk // 64) * 64 if chunk > 256 else chunk  # whole vectors
+    part = new_range(number, ceil_div(extent, chunk))
+    start = index_of(part) * chunk
+    length: Index = chunk if extent % chunk == 0 else minimum(chunk, extent - start)
+    inner = [] if length == 1 else [new_range(number + 1, length)]
+    place = start + sum(map(index_of, inner))
+    value = reindex(node.src[0], {cut: node_of(place)}, free=cut)
+    reduced = [new for axis in node.bound_ranges for new in (inner if axis is cut else [axis])]
+    outer = [part, *sorted(axes, key=lambda axis: -distance(source, axis) if source and not _is_product(node) else 0)]
+    if node.arg is not Ops.ARGMAX:
+        written, partial = spill(fold(node.arg, value, reduced), outer, plan)
+        return [written], fold(node.arg, partial, [part])
+    write_best, best = spill(fold(Ops.MAX, value, reduced), outer, plan)
+    write_place, found = spill(fold(Ops.ARGMAX, value, reduced) + node_of(start), outer, plan)
+    return [write_best, write_place], reindex(found, {part: fold(Ops.ARGMAX, best, [part])})
+
+
+def _is_product(node: UOp) -> bool:
+    return Contraction.find(node, node.ranges) is not None
+
+
+def limit_arguments(plan: Plan, target: Target) -> Plan:
+    return plan.with_steps(part for step in plan.steps for part in _within_limit(step, plan, target.max_arguments))
+
+
+def _within_limit(step: Step, plan: Plan, limit: int) -> Iterator[Step]:
+    """Store the widest expression that fits, for as long as the kernel takes too many buffers."""
+    while isinstance(step, Kernel) and len(arguments_of(step.body)) > limit:
+        taken: dict[UOp, frozenset[UOp]] = {}
+        for node in step.nodes:
+            own = [node] if node.op in (Ops.MEMORY, Ops.SIZE) else []
+            taken[node] = frozenset(own).union(*(taken[source] for source in node.src))
+        values = [node for node in step.nodes if node.dtype.itemsize and node.op not in (Ops.MEMORY, Ops.SCAN)]
+        widest = max((node for node in values if len(taken[node]) < limit), key=lambda node: len(taken[node]))
+        written, read = spill(widest, sorted(widest.ranges, key=lambda axis: axis.arg), plan)
+        yield Kernel.of(written, like=step, reason="its reader would take too many buffers")
+        step = replace(step, body=reindex(step.body, {widest: read}))
+    yield step

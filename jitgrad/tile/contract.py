@@ -1,0 +1,169 @@
+"""The Contract family: a register tile of sums, fed by operands that are read in place or staged block by block.
+
+for each block of the reduction:
+    stage the operands that need it
+    for each tile of the task:
+        sum over the block in registers
+        run the epilogue, or add to the sums in scratch
+run the epilogue on the sums in scratch
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from jitgrad.ir import Ops, UOp
+from jitgrad.ir.affine import ceil_div, divide, maximum, nonnegative, substitute, upper
+from jitgrad.ir.payloads import Index
+from jitgrad.schedule.contraction import Contraction
+from jitgrad.schedule.loops import Kind, Schedule, Stage
+from jitgrad.schedule.ranges import dense_strides, extent_of, offset
+from jitgrad.tile.accumulate import combine, filled
+from jitgrad.tile.builder import Builder, State, shape_of
+from jitgrad.tile.scope import Scope
+from jitgrad.tile.sweeps import tiles_of
+from jitgrad.tile.walk import Block, Remainder, Tile, Walk
+
+
+@dataclass(frozen=True)
+class Staging:
+    """A block of values in scratch: `outer` axes, then the panels of `axis`, then `inner` axes, then one panel."""
+
+    memory: UOp
+    blocks: Mapping[UOp, Block]
+    outer: Sequence[UOp]
+    inner: Sequence[UOp]
+    axis: UOp
+    width: int
+
+    def index(self, scope: Scope) -> Index:
+        at = {axis: scope.bindings[axis].index - block.origin for axis, block in self.blocks.items()}
+        size = self.blocks[self.axis].size
+        panel, lane = divide(at[self.axis], self.width) if self.width < size else (0, at[self.axis])
+        places = [*(at[axis] for axis in self.outer), panel, *(at[axis] for axis in self.inner), lane]
+        shape = [self.blocks[axis].size for axis in (*self.outer, *self.inner)]
+        shape[len(self.outer) : len(self.outer)] = [-(-size // self.width)]
+        return offset(places, dense_strides((*shape, self.width)))
+
+    def read(self, scope: Scope) -> UOp:
+        """Lanes past the end of `axis` hold zeros, as far as the panel goes."""
+        masked = self.blocks.keys() - ({self.axis} if scope.bindings[self.axis].valid.shape[-1:] != (1,) else set())
+        return scope.builder.load(self.memory, self.index(scope), scope.valid(masked))
+
+
+class Contract:
+    def __init__(self, body: UOp, schedule: Schedule, blocks: Mapping[UOp, Block]) -> None:
+        found = Contraction.find(body, body.src[0].bound_ranges)
+        assert found is not None
+        self.body, self.schedule, self.contraction = body, schedule, found
+        self.blocks = dict(blocks)
+        self.tiles = tiles_of(schedule)
+        self.outer = schedule.axes(Kind.SERIAL)
+        self.reduced = schedule.axes(Kind.REDUCE)
+        (self.columns,) = schedule.axes(Kind.VECTOR)
+        self.lanes = self.tiles[self.columns].lanes
+        self.sums: Staging | None = None
+
+    def lower(self, builder: Builder) -> None:
+        scope, fold = Scope(builder), self.contraction.fold
+        if stage := self.schedule.stage_of(fold):
+            others = [axis for axis in self.outer if axis is not self.columns]
+            self.sums = self._staging(builder, fold, others, [], self.columns, None)
+        self._blocks_of_reduction(scope, self.reduced, 0)
+        if stage and self.sums:
+            scope.staged[fold] = self.sums.read
+            self._copy(scope, stage, self.outer, partial(Scope.store, stores=self.body.src), Remainder.SMALLER)
+
+    def _staging(
+        self, builder: Builder, value: UOp, outer: list[UOp], inner: list[UOp], axis: UOp, width: int | None
+    ) -> Staging:
+        blocks = {a: self.blocks.get(a) or Block(0, upper(extent_of(a))) for a in (*outer, *inner, axis)}
+        step = width or self.tiles[axis].size if axis is self.columns else self.lanes
+        padded = -(-blocks[axis].size // step) * step
+        size = padded * math.prod(blocks[other].size for other in (*outer, *inner))
+        return Staging(builder.scratch(value.dtype, size), blocks, outer, inner, axis, width or padded)
+
+    def _blocks_of_reduction(self, scope: Scope, axes: Sequence[UOp], passed: Index) -> None:
+        """`passed` is positive after the first block."""
+        if not axes:
+            return self._one_block(scope, nonnegative(passed - 1))
+        axis, size = axes[0], self.schedule.block(axes[0])
+        if upper(extent_of(axis)) <= size:
+            return self._blocks_of_reduction(scope, axes[1:], passed)
+
+        def one(number: Index, state: State) -> State:
+            self.blocks[axis] = Block(number * size, size)
+            self._blocks_of_reduction(Scope(scope.builder, {}), axes[1:], passed + number)
+            return ()
+
+        scope.builder.loop(0, maximum(ceil_div(self._extent(axis), size), 1), one)
+
+    def _extent(self, axis: UOp) -> Index:
+        """An extent that depends on other axes does so only on those that a task has one step of."""
+        return substitute(extent_of(axis), {other: self.blocks[other].origin for other in axis.src[0].ranges})
+
+    def _one_block(self, scope: Scope, later: UOp) -> None:
+        for operand in self.contraction.operands:
+            if stage := self.schedule.stage_of(operand):
+                self._stage_operand(scope, stage)
+        scope.nest(self.outer, self._walk, partial(self._one_tile, later))
+
+    def _walk(self, scope: Scope, axis: UOp) -> Walk:
+        remainder = Remainder.ALWAYS if axis is self.columns else Remainder.SMALLER
+        return Walk(self._extent(axis), self.tiles[axis], self.blocks.get(axis), remainder)
+
+    def _one_tile(self, later: UOp, scope: Scope, _: State) -> State:
+        fold = self.contraction.fold
+        zeros = filled(Ops.ADD, fold.dtype, shape_of(*(scope.bindings[axis].index for axis in self.outer)))
+
+        def step(inner: Scope, state: State) -> State:
+            return (combine(Ops.ADD, state[0], inner.value(fold.src[0])),)
+
+        (total,) = scope.nest(self.reduced, self._walk, step, (zeros,))
+        if self.sums:
+            index = self.sums.index(scope)
+            earlier = scope.builder.load(self.sums.memory, index, later, again=True)
+            scope.builder.store(self.sums.memory, index, total if earlier.op is Ops.CONST else total + earlier)
+        else:
+            scope.home(fold)[fold] = total
+            scope.store(self.body.src)
+        return ()
+
+    def _stage_operand(self, scope: Scope, stage: Stage) -> None:
+        value, axis = stage.value, stage.axis
+        assert axis is not None
+        outer, inner = ([a for a in axes if a in value.ranges - {axis}] for axes in (self.outer, self.reduced))
+        staging = self._staging(scope.builder, value, outer, inner, axis, stage.width)
+
+        def write(at: Scope) -> None:
+            at.builder.store(staging.memory, staging.index(at), at.value(value), at.valid((*outer, *inner)))
+
+        self._copy(Scope(scope.builder), stage, [*outer, *inner, axis], write, Remainder.ALWAYS)
+        scope.staged[value] = staging.read
+
+    def _copy(
+        self, scope: Scope, stage: Stage, axes: Sequence[UOp], body: Callable[[Scope], None], remainder: Remainder
+    ) -> None:
+        """Sweep over a block, with vectors along the stage's axis."""
+        assert stage.axis is not None
+        along = stage.axis
+        vectors = self.tiles[along].rows if along is self.columns and not stage.across else 1
+        tiles = {along: Tile(vectors, self.lanes), stage.across: Tile(self.lanes, 1, 2)}
+        order = [axis for axis in axes if axis not in tiles] + ([along, stage.across] if stage.across else [along])
+
+        def walk(inner: Scope, axis: UOp) -> Walk:
+            extent, tile, block = self._extent(axis), tiles.get(axis, Tile()), self.blocks.get(axis)
+            if axis is along:
+                return Walk(
+                    extent, tile, block, Remainder.ALWAYS if stage.across else remainder, multiple=stage.width or 1
+                )
+            return Walk(extent, tile, block, Remainder.ALWAYS)
+
+        def visit(inner: Scope, _: State) -> State:
+            body(inner)
+            return ()
+
+        scope.nest(order, walk, visit)

@@ -1,0 +1,37 @@
+"""The pure function from a kernel and its schedule to tile IR."""
+
+from __future__ import annotations
+
+from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir.affine import ceil_div, divide, index_of, upper
+from jitgrad.ir.payloads import Index, Variable
+from jitgrad.ir.shapes import element_count
+from jitgrad.ir.tiles import TileKernel
+from jitgrad.schedule.loops import Kind, Schedule
+from jitgrad.schedule.plan import arguments_of
+from jitgrad.schedule.ranges import extent_of
+from jitgrad.tile.builder import Builder
+from jitgrad.tile.contract import Contract
+from jitgrad.tile.sweeps import Sweeps
+from jitgrad.tile.walk import Block
+
+
+def lower_kernel(body: UOp, schedule: Schedule) -> TileKernel:
+    counts = {axis: ceil_div(extent_of(axis), schedule.block(axis)) for axis in schedule.axes(Kind.THREAD)}
+    tasks = element_count(tuple(counts.values()))
+    task = UOp(Ops.VARIABLE, dtypes.int64, (), Variable("task", (), (0, min(max(upper(tasks) - 1, 0), 2**48))))
+    blocks: dict[UOp, Block] = {}
+    rest: Index = index_of(task) if tasks != 1 else 0
+    for place, (axis, count) in reversed(list(enumerate(counts.items()))):
+        rest, number = divide(rest, count) if place else (0, rest)
+        blocks[axis] = Block(number * schedule.block(axis), schedule.block(axis))
+    builder = Builder(task)
+    (Contract if schedule.contract else Sweeps)(body, schedule, blocks).lower(builder)
+    return TileKernel(kernel_name(body, schedule), tuple(arguments_of(body)), task, tasks, builder.finish())
+
+
+def kernel_name(body: UOp, schedule: Schedule) -> str:
+    """`r` if it reduces and `e` if not, then the passes of each loop: `r_64_32_16_3`. `n` is a run-time count."""
+    counts = [loop.count or ceil_div(extent_of(loop.axis), schedule.block(loop.axis)) for loop in schedule.loops]
+    kind = "r" if any(node.op in (Ops.FOLD, Ops.SCAN) for node in body.toposort()) else "e"
+    return "_".join([kind, *(str(count) if isinstance(count, int) else "n" for count in counts if count != 1)])

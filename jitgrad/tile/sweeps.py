@@ -1,0 +1,206 @@
+"""The Map, Rows and Ordered families: for each row, sweeps that reduce and then sweeps that store.
+
+A Map kernel has no reductions. Each reduction runs as soon as the ranges that it varies with are bound, in one sweep
+with its siblings.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir.affine import ceil_div, tested_index, upper
+from jitgrad.ir.payloads import Index, Reduction
+from jitgrad.schedule.fusion import row_axes
+from jitgrad.schedule.loops import Kind, Schedule
+from jitgrad.schedule.ranges import dense_strides, extent_of, offset
+from jitgrad.tile.accumulate import Accumulator, BlockedSum, FirstMaximum, filled
+from jitgrad.tile.builder import Builder, State, expand, reduce, shape_of
+from jitgrad.tile.scope import Scope
+from jitgrad.tile.walk import Binding, Block, Remainder, Tile, Walk, interior_of
+
+RUN_LENGTH = 32
+"""How many floats are added in turn before they join a wider total. 32 times 0.1 is within 3e-7 in float32."""
+
+
+def tiles_of(schedule: Schedule) -> dict[UOp, Tile]:
+    """Vector axes share the last two axes of a tile, and each other upcast axis has one of its own."""
+    tiles, places = {}, itertools.count(2)
+    for axis in reversed(schedule.axes(*Kind)):
+        rows, lanes = schedule.count(axis, Kind.UPCAST), schedule.count(axis, Kind.VECTOR)
+        tiles[axis] = Tile(rows, lanes, next(places) if rows > 1 and lanes == 1 else 1)
+    return tiles
+
+
+class Sweeps:
+    def __init__(self, body: UOp, schedule: Schedule, blocks: Mapping[UOp, Block]) -> None:
+        self.body, self.schedule, self.blocks = body, schedule, blocks
+        self.tiles = tiles_of(schedule)
+        self.order = schedule.axes(Kind.SERIAL, Kind.REDUCE)
+        nodes = body.toposort()
+        self.tested = [index for node in nodes if (index := tested_index(node)) is not None]
+        self.scan = next((node for node in nodes if node.op is Ops.SCAN), None)
+        self.in_order = set(body.src[0].bound_ranges[: body.src[0].arg.ordered])
+        self.rows = row_axes(body) - set(self.scan.src[1:] if self.scan else ())
+
+    def lower(self, builder: Builder) -> None:
+        self._nest(Scope(builder), self.rows, self.body.src, self._row)
+
+    def _ordered(self, axes: Iterable[UOp]) -> list[UOp]:
+        return sorted(axes, key=self.order.index)
+
+    def _nest(self, scope: Scope, axes: Iterable[UOp], stores: Sequence[UOp], body: Callable[[Scope], None]) -> None:
+        def inner(scope: Scope, state: State) -> State:
+            body(scope)
+            return ()
+
+        roots = [source for store in stores for source in store.src[1:4]]
+        scope.nest(self._ordered(axes), self._walk, inner, before=partial(self._run_folds, roots))
+
+    def _walk(self, scope: Scope, axis: UOp) -> Walk:
+        tile, extent = self.tiles[axis], scope.index(extent_of(axis))
+        walk = Walk(extent, tile, self.blocks.get(axis))
+        if scope.on_border:
+            return replace(walk, remainder=Remainder.ALWAYS)
+        turned = tile.lanes == 1 and tile.rows >= 8  # a transpose needs all its rows
+        interior = None if axis in self.in_order else interior_of(axis, extent, self.tested)
+        return replace(walk, interior=interior, remainder=Remainder.SAME if turned else Remainder.SMALLER)
+
+    def _row(self, scope: Scope) -> None:
+        if self.scan:
+            self._run_scan(scope, self.scan)
+        else:
+            sweeps: dict[frozenset[UOp], list[UOp]] = {}
+            for store in self.body.src:
+                sweeps.setdefault(frozenset(store.bound_ranges) - self.rows, []).append(store)
+            for axes, stores in sweeps.items():
+                self._nest(scope, axes, stores, partial(Scope.store, stores=stores))
+        scope.staged.clear()
+
+    def _run_folds(self, roots: Sequence[UOp], scope: Scope, coming: Sequence[UOp]) -> None:
+        """Run every reduction under `roots` that needs none of the `coming` ranges."""
+        bound = scope.bindings.keys() - set(coming)
+        depth: dict[UOp, int] = {}
+        groups: dict[tuple[int, frozenset[UOp]], list[UOp]] = {}
+        for node in scope.unknown(roots):
+            depth[node] = max((depth.get(source, 0) for source in node.src), default=0)
+            if node.op is Ops.FOLD and node.ranges <= bound:
+                depth[node] += 1
+                groups.setdefault((depth[node], frozenset(node.bound_ranges)), []).append(node)
+        for key in sorted(groups, key=lambda key: key[0]):
+            self._run_siblings(scope, groups[key])
+
+    def _run_siblings(self, scope: Scope, folds: Sequence[UOp]) -> None:
+        axes = self._ordered(folds[0].bound_ranges)
+        seeks = any(node.arg is Ops.ARGMAX for node in folds)
+        whole = [] if seeks else [a for a in axes if self.tiles[a].lanes == 1 and self.tiles[a].rows == extent_of(a)]
+        looped = [axis for axis in axes if axis not in whole]
+        pause_at = self._pause_point(looped) if any(map(_is_float_sum, folds)) else None
+        accumulators = [self._accumulator(scope, node, looped, pause_at is not None) for node in folds]
+        bounds = list(itertools.accumulate((len(each.start()) for each in accumulators), initial=0))
+        kept = self._rows_to_keep(scope, folds, axes)
+
+        def parts(state: State) -> Iterable[tuple[UOp, Accumulator, State]]:
+            return zip(folds, accumulators, (state[a:b] for a, b in itertools.pairwise(bounds)), strict=True)
+
+        def pause(state: State) -> State:
+            return tuple(value for _, each, own in parts(state) for value in each.pause(own))
+
+        def walk(inner: Scope, axis: UOp) -> Walk:
+            remainder = Remainder.ALWAYS if inner.on_border else Remainder.SAME
+            plain = Walk(inner.index(extent_of(axis)), self.tiles[axis], remainder=remainder)
+            return replace(plain, pause=(pause_at[1], pause)) if pause_at and pause_at[0] is axis else plain
+
+        def step(inner: Scope, state: State) -> State:
+            for value, memory in kept.items():
+                inner.builder.store(memory, self._kept_index(inner, value), inner.value(value))
+            position, valid = inner.value(axes[0]), inner.valid(looped)
+            following: list[UOp] = []
+            for node, each, own in parts(state):
+                value = inner.value(node.src[0])
+                if whole:
+                    value = _spread(value, inner, whole)
+                    value = reduce(node.arg, value, [self.tiles[axis].place for axis in whole])
+                following += each.step(own, value, position, valid) if looped else (value,)
+            return tuple(following)
+
+        start = tuple(value for each in accumulators for value in each.start())
+        before = partial(self._run_folds, [node.src[0] for node in folds])
+        state = scope.nest(looped + whole, walk, step, start, before)
+        for node, each, own in parts(state):
+            scope.home(node)[node] = each.finish(own)
+        for value, memory in kept.items():
+            scope.staged[value] = partial(self._read_kept, memory, value)
+
+    def _pause_point(self, axes: Sequence[UOp]) -> tuple[UOp, int] | None:
+        """The axis, and the number of its tiles, at which a sum has run long enough; None if it is short."""
+        inside = 1
+        for axis in reversed(axes):
+            tiles = upper(ceil_div(extent_of(axis), self.tiles[axis].size))
+            if inside * tiles > RUN_LENGTH:
+                return axis, RUN_LENGTH // inside
+            inside *= max(tiles, 1)
+        return None
+
+    def _accumulator(self, scope: Scope, node: UOp, looped: Sequence[UOp], long: bool) -> Accumulator:
+        tiles = [self.tiles[axis] for axis in looped]
+        shape = shape_of(*(scope.bindings[axis].index for axis in node.ranges), *(tile.offsets for tile in tiles))
+        fields = (node.arg, node.src[0].dtype, shape, [place for tile in tiles for place in tile.places])
+        if node.arg is Ops.ARGMAX:
+            return FirstMaximum(*fields, dtypes.int32 if looped[0].vmax < 2**30 else dtypes.int64)
+        return (BlockedSum if long and _is_float_sum(node) else Accumulator)(*fields)
+
+    # Values that one sweep over a row keeps for the later ones.
+
+    def _rows_to_keep(self, scope: Scope, folds: Sequence[UOp], axes: Sequence[UOp]) -> dict[UOp, UOp]:
+        if not self.schedule.stages or scope.bindings.keys() != self.rows:
+            return {}
+        computed = {n for node in folds for n in node.src[0].toposort(lambda n: n.op is not Ops.FOLD)}
+        values = [stage.value for stage in self.schedule.stages if stage.value not in scope.staged]
+        values = [value for value in values if value in computed and value.ranges == self.rows | set(axes)]
+        return {v: scope.builder.scratch(v.dtype, math.prod(self._kept_shape(v).values())) for v in values}
+
+    def _kept_shape(self, value: UOp) -> dict[UOp, int]:
+        axes = sorted(self._ordered(value.ranges), key=lambda axis: self.tiles[axis].lanes)
+        sizes = {axis: self.tiles[axis].size for axis in axes}
+        return {a: n if a in self.rows else upper(ceil_div(extent_of(a), n)) * n for a, n in sizes.items()}
+
+    def _kept_index(self, scope: Scope, value: UOp) -> Index:
+        shape = self._kept_shape(value)
+        at = {axis: scope.bindings[axis] for axis in shape}
+        index = (b.index - b.start if axis in self.rows else b.index for axis, b in at.items())
+        return offset(index, dense_strides(tuple(shape.values())))
+
+    def _read_kept(self, memory: UOp, value: UOp, scope: Scope) -> UOp:
+        return scope.builder.load(memory, self._kept_index(scope, value))
+
+    def _run_scan(self, scope: Scope, scan: UOp) -> None:
+        """float32 sums run in float64, so that their error does not grow along the row."""
+        axis, op, tile = scan.src[1], scan.arg, self.tiles[scan.src[1]]
+        dtype = dtypes.float64 if op is Ops.ADD and scan.dtype is dtypes.float32 else scan.dtype
+
+        def step(binding: Binding, state: State) -> State:
+            inner = scope.bind(axis, binding)
+            value = _spread(inner.value(scan.src[0]).cast(dtype), inner, [axis])
+            prefix = value
+            if tile.lanes > 1:
+                prefix = UOp(Ops.CUMULATIVE, dtype, (value,), Reduction(op, (len(value.shape) - 1,)))
+            inner.values[scan] = prefix.apply(op, state[0], prefix).cast(scan.dtype)
+            inner.store(self.body.src)
+            return (value.apply(op, state[0], reduce(op, value, tile.places)),)
+
+        carry = filled(op, dtype, shape_of(*(scope.bindings[other].index for other in scan.ranges - {axis})))
+        Walk(scope.index(extent_of(axis)), tile, remainder=Remainder.SAME).run(scope.builder, step, (carry,))
+
+
+def _is_float_sum(node: UOp) -> bool:
+    return node.arg is Ops.ADD and node.dtype.is_float
+
+
+def _spread(value: UOp, scope: Scope, axes: Sequence[UOp]) -> UOp:
+    """`value` with an element for each of the axes' places in the tile, even if it does not vary along them."""
+    return expand(value, shape_of(value, *(scope.bindings[axis].index for axis in axes)))

@@ -1,0 +1,193 @@
+"""The loops over one axis: whole tiles, then what is left, with the interior kept apart from the border."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from jitgrad.ir import UOp
+from jitgrad.ir.affine import (
+    TRUE,
+    ceil_div,
+    coefficient_of,
+    index_of,
+    lower,
+    maximum,
+    minimum,
+    node_of,
+    nonnegative,
+    upper,
+)
+from jitgrad.ir.payloads import Index
+from jitgrad.tile.builder import Builder, State, positions
+
+
+@dataclass(frozen=True)
+class Tile:
+    """An axis's part of a tile: `rows` along the tile axis `place` from the end, each of `lanes` elements."""
+
+    rows: int = 1
+    lanes: int = 1
+    place: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.lanes
+
+    @property
+    def offsets(self) -> Index:
+        return positions(self.rows, self.place) * self.lanes + positions(self.lanes, 0)
+
+    @property
+    def places(self) -> list[int]:
+        return [self.place] * (self.rows > 1) + [0] * (self.lanes > 1)
+
+
+@dataclass(frozen=True)
+class Block:
+    """The part of an axis from `origin`, which is a multiple of `size`, for `size` elements or to the axis's end."""
+
+    origin: Index
+    size: int
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Where a tile lies on an axis. Its elements past the end are not `valid`."""
+
+    index: Index
+    start: Index
+    valid: UOp = TRUE
+    border: bool = False
+
+
+class Remainder(Enum):
+    """How to run what whole tiles leave over."""
+
+    SMALLER = auto()
+    """In a smaller tile."""
+    SAME = auto()
+    """In a masked tile of the same shape."""
+    ALWAYS = auto()
+    """By masking every tile, which keeps the code short."""
+
+
+Body = Callable[[Binding, State], State]
+
+
+@dataclass(frozen=True)
+class Walk:
+    extent: Index
+    tile: Tile = Tile()  # noqa: RUF009 (frozen)
+    block: Block | None = None
+    remainder: Remainder = Remainder.SMALLER
+    interior: tuple[int, int] | None = None
+    """The elements that need no padding. The others are run last."""
+    multiple: int = 1
+    """With `Remainder.ALWAYS`, go on to a multiple of this."""
+    pause: tuple[int, Callable[[State], State]] | None = None
+    """A change to the state, to make after at most this many tiles."""
+
+    def run(self, builder: Builder, body: Body, state: State = ()) -> State:
+        size, block = self.tile.size, self.block
+        if block and block.size % size:
+            part = replace(self, extent=minimum(block.size, self.extent - block.origin), block=None, interior=None)
+
+            def shifted(at: Binding, state: State) -> State:
+                return body(replace(at, index=at.index + block.origin, start=at.start + block.origin), state)
+
+            return part.run(builder, shifted, state)
+        total = ceil_div(ceil_div(self.extent, self.multiple) * self.multiple, size)
+        begin, end = (block.origin // size, (block.origin + block.size) // size) if block else (0, total)
+        tiles = _Tiles(self, builder, body, begin, end)
+        if self.remainder is Remainder.ALWAYS:
+            return tiles.run(0, total, state, masked=True)
+        first, last = 0, self.extent // size
+        if self.interior:
+            first, last = -(-self.interior[0] // size), self.interior[1] // size
+            if upper(last) - first < 2:
+                return tiles.run(0, total, state, masked=True)
+        state = tiles.run(first, last, state, masked=False)
+        if first or last != self.extent // size:
+            return tiles.run_border(first, last, total, state)
+        if self.extent % size == 0:
+            return state
+        if self.remainder is Remainder.SAME:
+            return tiles.run(last, total, state, masked=True)
+        return tiles.run_smaller(last, total, state)
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    """Runs the tiles of a walk that fall between the numbers `begin` and `end`."""
+
+    walk: Walk
+    builder: Builder
+    body: Body
+    begin: Index
+    end: Index
+
+    def visit(self, start: Index, tile: Tile, state: State, masked: bool, border: bool = False) -> State:
+        index = start + tile.offsets
+        valid = nonnegative(self.walk.extent - 1 - index) if masked and tile.size > 1 else TRUE
+        return self.body(Binding(index, start, valid, border), state)
+
+    def run(self, first: Index, last: Index, state: State, masked: bool) -> State:
+        tile, bounds = self.walk.tile, (lower(first), upper(last) - 1)
+        start, stop = maximum(self.begin, first), minimum(self.end, last)
+
+        def visit(number: Index, state: State) -> State:
+            return self.visit(number * tile.size, tile, state, masked)
+
+        if not self.walk.pause:
+            return self.builder.loop(start, stop, visit, state, bounds)
+        count, change = self.walk.pause
+
+        def run_some(turn: Index, state: State) -> State:
+            here = start + turn * count
+            there = here + count if (stop - start) % count == 0 else minimum(here + count, stop)
+            return change(self.builder.loop(here, there, visit, state, bounds))
+
+        return self.builder.loop(0, ceil_div(stop - start, count), run_some, state)
+
+    def run_smaller(self, last: Index, total: Index, state: State) -> State:
+        tile, left = self.walk.tile, self.walk.extent % self.walk.tile.size
+        if isinstance(left, int):
+            small = replace(tile, rows=-(-left // tile.lanes))
+            stop = minimum(self.end, total) - last
+            return self.builder.loop(0, stop, lambda _, s: self.visit(last * tile.size, small, s, True), state, (0, 0))
+        row = replace(tile, rows=1)
+        stop = minimum(self.end * tile.rows, ceil_div(self.walk.extent, row.size))
+        return self.builder.loop(last * tile.rows, stop, lambda n, s: self.visit(n * row.size, row, s, True), state)
+
+    def run_border(self, first: int, last: Index, total: Index, state: State) -> State:
+        """One loop runs the tiles before the interior and those after it."""
+        tile, resume = self.walk.tile, maximum(self.begin, last)
+        before = maximum(minimum(self.end, first) - self.begin, 0)
+        after = maximum(minimum(self.end, total) - resume, 0)
+
+        def visit(turn: Index, state: State) -> State:
+            early, late = self.begin + turn, resume + turn - before
+            if before == 0 or after == 0:
+                number = early if after == 0 else late
+            else:
+                number = index_of(nonnegative(turn - before).where(node_of(late), node_of(early)))
+            return self.visit(number * tile.size, tile, state, masked=True, border=True)
+
+        return self.builder.loop(0, before + after, visit, state)
+
+
+def interior_of(axis: UOp, extent: Index, tested: Iterable[Index]) -> tuple[int, int] | None:
+    """The stretch of an axis where each of the `tested` indices is sure to be nonnegative, if that is most of it."""
+    if not isinstance(extent, int):
+        return None
+    low, high = 0, extent
+    for index in tested:
+        step = coefficient_of(index, axis)
+        if isinstance(step, int) and step:
+            least = lower(index - step * index_of(axis))
+            start, stop = (-(least // step), extent) if step > 0 else (0, least // -step + 1)
+            if 4 * (min(high, stop) - max(low, start)) >= 3 * extent:
+                low, high = max(low, start), min(high, stop)
+    return (low, high) if (low, high) != (0, extent) else None
