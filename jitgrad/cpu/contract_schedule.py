@@ -127,7 +127,7 @@ class ContractPlanner:
     def _blocks(self, depth: int, right_cost: float, left_cost: float, keeps_sums: bool) -> dict[UOp, int]:
         """How many tiles of each outer axis a task takes: the cut that costs least in traffic and in idle threads."""
         tile, contraction, cores = self.tile, self.contraction, self.target.cores
-        steps = {axis: 1 for axis in sorted(contraction.fold.ranges, key=lambda a: (-distance(self.output, a), a.arg))}
+        steps = dict.fromkeys(sorted(contraction.fold.ranges, key=lambda a: (-distance(self.output, a), a.arg)), 1)
         steps |= {tile.rows: tile.height, tile.columns: tile.width * self.lanes}
         own = [set(contraction.own_axes(operand)) for operand in (self.left, self.right)]
         batch = {axis: 1 for axis in steps if axis not in own[0] | own[1]}

@@ -100,13 +100,13 @@ def _as_index_arithmetic(node: UOp, values: list[UOp]) -> UOp | None:
         ):
             return None
     result = _INDEX_RULES[node.op](*indices)
-    if isinstance(result, UOp):
+    if result is None or isinstance(result, UOp):
         return result
     return UOp.const(node.dtype, result) if isinstance(result, int) else node_of(result).cast(node.dtype)
 
 
 _INDEX_OPS = (Ops.CONST, Ops.RANGE, Ops.SIZE, Ops.AFFINE, Ops.IDIV, Ops.IMOD)
-_INDEX_RULES: dict[Ops, Callable[..., Index | UOp]] = {
+_INDEX_RULES: dict[Ops, Callable[..., Index | UOp | None]] = {
     Ops.CAST: lambda a: a,
     Ops.NEG: lambda a: -a,
     Ops.ADD: lambda a, b: a + b,
@@ -114,6 +114,8 @@ _INDEX_RULES: dict[Ops, Callable[..., Index | UOp]] = {
     Ops.MUL: lambda a, b: a * b,
     Ops.FLOORDIV: lambda a, b: divide(a, b)[0],
     Ops.MOD: lambda a, b: divide(a, b)[1],
+    Ops.SHR: lambda a, b: divide(a, 1 << b)[0] if isinstance(b, int) else None,
+    Ops.AND: lambda a, b: divide(a, b + 1)[1] if isinstance(b, int) and b > 0 and b & (b + 1) == 0 else None,
     Ops.LE: lambda a, b: nonnegative(b - a),
     Ops.LT: lambda a, b: nonnegative(b - a - 1),
 }

@@ -77,7 +77,7 @@ def _join(early: Kernel, late: Kernel, writers: Counter[UOp], target: Target) ->
     passed = early.writes & late.reads
     if not passed and early.reads.isdisjoint(late.reads):
         return None
-    if early.is_ordered or any(writers[memory] > 1 for memory in passed) or not late.writes.isdisjoint(early.reads):
+    if early.is_ordered or any(writers[memory] > 1 for memory in passed) or late.writes & (early.reads | early.writes):
         return None
     if len(early.nodes) + len(late.nodes) > MAX_NODES or len(early.folds) + len(late.folds) > MAX_FOLDS:
         return None
@@ -132,7 +132,7 @@ def _moved(guest: UOp, own: UOp, other: UOp, host: UOp) -> UOp | None:
         bound = {node: set(node.bound_ranges) & values.keys() for node in nodes_of(guest, Ops.STORE, Ops.FOLD)}
         if any(axes and (axes != values.keys() or node.arg is Ops.ARGMAX) for node, axes in bound.items()):
             return None
-        binders = {axis: () for axis in values} | {next(iter(values)): host_axes}
+        binders = dict.fromkeys(values, ()) | {next(iter(values)): host_axes}
     spare = [axis for axis in nodes_of(host, Ops.RANGE) if axis not in host_axes]
     numbers = unused_numbers(guest, host)
     for axis in guest_axes:  # like ranges get one name, so that what the two kernels share is computed once

@@ -60,7 +60,7 @@ class Kernel:
         return replace(self, body=reindex(self.body, buffers), schedule=self.schedule and self.schedule.over(buffers))
 
     def canonical(self) -> tuple[Kernel, dict[UOp, UOp]]:
-        """This kernel with its buffers numbered in order of use, so that equal kernels are one node; and the way back."""
+        """This kernel with its buffers numbered in order of use, so equal kernels are one node; and the way back."""
         buffers = [node for node in self.nodes if node.op is Ops.MEMORY]
         names = {old: old.replace(arg=Memory(number, old.arg.size)) for number, old in enumerate(buffers)}
         return self.renamed(names), {new: old for old, new in names.items()}

@@ -79,7 +79,7 @@ Body = Callable[[Binding, State], State]
 @dataclass(frozen=True)
 class Walk:
     extent: Index
-    tile: Tile = Tile()  # noqa: RUF009 (frozen)
+    tile: Tile = Tile()
     block: Block | None = None
     remainder: Remainder = Remainder.SMALLER
     interior: tuple[int, int] | None = None
