@@ -1,0 +1,51 @@
+"""What a jitted function has learned from its traces: which places change, between calls or by its own doing."""
+
+from __future__ import annotations
+
+import copy
+import zlib
+from collections import Counter
+from functools import lru_cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+from jitgrad.tensor.capture.state import State, is_atom
+from jitgrad.tensor.handle import Handle
+from jitgrad.tensor.outline import Variation
+from jitgrad.tensor.scalars import same
+
+_STRUCTURES = 16  # a function whose constants keep changing has one or two
+
+
+class Experience:
+    def __init__(self) -> None:
+        self.volatile: set[int] = set()
+        """The sites that have held different things. Numbers there are inputs, and objects are matched by form."""
+        self.rewrites: Counter[int] = Counter()
+        """How many traces have left something new, and no tensor, at each site."""
+        self.unsteady: WeakValueDictionary[int, Handle] = WeakValueDictionary()
+        """By `id`, the tensors that change too often to be worth preparing."""
+        self.variation = lru_cache(maxsize=_STRUCTURES)(lambda _structure: Variation())
+        """For each structure of graph, which constants have changed from trace to trace."""
+        self._last: dict[int, Any] = {}
+        self._checksums: dict[int, int] = {}
+
+    def compare(self, state: State) -> bool:
+        """Note what differs from the last snapshot. True if state has been replaced that old entries would pin."""
+        last, self._last, outdated = self._last, {}, False
+        for holder, key, value in state.slots():
+            site = holder.site(key)
+            mark = self._last[site] = (value,) if is_atom(value) else (None, id(value))
+            if site not in self.volatile and site in last and not all(map(same, (*mark, 0), (*last[site], 0))):
+                self.volatile.add(site)
+                outdated |= len(last[site]) > 1 and not holder.found.argument
+        checksums = self._checksums
+        self._checksums = {found.site: zlib.crc32(contents) for found, contents in state.arrays}
+        return outdated or any(checksums.get(site, now) != now for site, now in self._checksums.items())
+
+    def borrowed(self) -> Experience:
+        """A copy that may learn without this one doing so."""
+        other = copy.copy(self)
+        other.volatile, other.rewrites = set(self.volatile), Counter(self.rewrites)
+        other.variation = lambda structure: copy.copy(self.variation(structure))  # type: ignore[assignment]
+        return other

@@ -1,0 +1,85 @@
+"""Tensors from data, shapes and numbers. Each function also takes `device` and `requires_grad`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jitgrad import ops
+from jitgrad.ir import UOp
+from jitgrad.tensor.conversion import check_device, value_of
+from jitgrad.tensor.handle import Handle, wrap
+from jitgrad.tensor.lifting import anchored, lift
+from jitgrad.tensor.mode import current_mode
+
+if TYPE_CHECKING:
+    from jitgrad.tensor.tensor import Tensor
+
+__all__ = [
+    "arange", "asarray", "empty", "empty_like", "eye", "from_dlpack", "full", "full_like", "linspace", "ones",
+    "ones_like", "zeros", "zeros_like",
+]  # fmt: skip
+
+
+def creating(function: Callable[..., UOp]) -> Callable[..., Tensor]:
+    """Like `lift`, for a function whose result starts a graph."""
+    lifted = lift(function)
+
+    @functools.wraps(function)
+    def create(*args: Any, device: str | None = None, requires_grad: bool = False, **kwargs: Any) -> Tensor:
+        check_device(device)
+        tensor = lifted(*args, **kwargs)
+        tensor._rebind(anchored(tensor._graph()), tensor._pending)
+        return tensor.requires_grad_() if requires_grad else tensor
+
+    return create
+
+
+def spreading(function: Callable[..., Tensor], place: int) -> Callable[..., Tensor]:
+    """Lets the shape or axes at `place` among the arguments be given as separate integers: `zeros(2, 3)`."""
+
+    @functools.wraps(function)
+    def gather(*args: Any, **kwargs: Any) -> Tensor:
+        end = place
+        while end < len(args) and isinstance(args[end], (int, np.integer)):
+            end += 1
+        if end > place + 1:
+            args = (*args[:place], args[place:end], *args[end:])
+        return function(*args, **kwargs)
+
+    return gather
+
+
+arange = creating(ops.arange)
+empty = spreading(creating(ops.empty), 0)
+empty_like = creating(ops.empty_like)
+eye = creating(ops.eye)
+full = creating(ops.full)
+full_like = creating(ops.full_like)
+linspace = creating(ops.linspace)
+ones = spreading(creating(ops.ones), 0)
+ones_like = creating(ops.ones_like)
+zeros = spreading(creating(ops.zeros), 0)
+zeros_like = creating(ops.zeros_like)
+
+
+def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor of the data. A tensor that already has the dtype comes back itself, unless `copy` is set."""
+    check_device(device)
+    dtype = None if dtype is None else ops.as_dtype(dtype)
+    if isinstance(obj, Handle.tensor_type):
+        if dtype in (None, obj.dtype) and not copy:
+            return obj
+        if copy is not False:
+            return obj.astype(dtype or obj.dtype)
+    if copy is False:
+        raise ValueError("asarray: a tensor owns its memory, so this needs a copy")
+    return wrap(value_of(obj, dtype), current_mode().scope)
+
+
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor with the contents of any object that speaks DLPack."""
+    return asarray(x if isinstance(x, Handle) else np.from_dlpack(x), device=device, copy=copy)

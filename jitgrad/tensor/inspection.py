@@ -1,0 +1,49 @@
+"""The Array API's questions about dtypes and about the library, which take tensors and give Python values."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from jitgrad import ops
+from jitgrad.ir import DType, dtypes
+from jitgrad.tensor.conversion import check_device
+from jitgrad.tensor.handle import Handle
+from jitgrad.tensor.scalars import pin
+
+Answer = TypeVar("Answer")
+
+_MAX_DIMENSIONS = 64  # NumPy's, through which values are read
+
+
+def _on_dtypes(function: Callable[..., Answer]) -> Callable[..., Answer]:
+    @functools.wraps(function)
+    def ask(*args: Any) -> Answer:
+        return function(*[each.dtype if isinstance(each, Handle) else pin(each) for each in args])
+
+    return ask
+
+
+can_cast, result_type = _on_dtypes(ops.can_cast), _on_dtypes(ops.result_type)
+finfo, iinfo = _on_dtypes(ops.finfo), _on_dtypes(ops.iinfo)
+
+
+class NamespaceInfo:
+    def capabilities(self) -> dict[str, Any]:
+        return {"boolean indexing": False, "data-dependent shapes": False, "max dimensions": _MAX_DIMENSIONS}
+
+    def default_device(self) -> str:
+        return "cpu"
+
+    def devices(self) -> list[str]:
+        return ["cpu"]
+
+    def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
+        check_device(device)
+        return {"real floating": dtypes.float32, "integral": dtypes.int64, "indexing": dtypes.int64}
+
+    def dtypes(self, *, device: str | None = None, kind: str | tuple[str, ...] | None = None) -> dict[str, DType]:
+        check_device(device)
+        standard = [dtype for dtype in dtypes.ALL if dtype not in dtypes.HALVES]
+        return {dtype.name: dtype for dtype in standard if kind is None or ops.isdtype(dtype, kind)}

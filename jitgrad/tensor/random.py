@@ -1,0 +1,66 @@
+"""Random tensors. Each call takes the next counter under the seed, so the order of the calls fixes every draw."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jitgrad import ops
+from jitgrad.cpu.memory import Buffer
+from jitgrad.errors import TracingError
+from jitgrad.ir import UOp, dtypes
+from jitgrad.tensor import generator
+from jitgrad.tensor.creation import creating, spreading
+from jitgrad.tensor.handle import wrap
+from jitgrad.tensor.mode import current_mode
+
+if TYPE_CHECKING:
+    from jitgrad.tensor.tensor import Tensor
+
+_uniform, _normal = spreading(creating(ops.uniform), 2), spreading(creating(ops.normal), 2)
+_integers = creating(ops.integers)
+
+
+def manual_seed(seed: int) -> None:
+    """Start the random draws of all threads again, from `seed`."""
+    try:
+        seed = operator.index(seed) % 2**64
+    except TypeError:
+        raise TypeError(f"manual_seed: the seed must be an integer, not {seed!r}") from None
+    if (scope := current_mode().scope) is None:
+        generator.restart(seed)
+    elif scope.in_loop:
+        raise TracingError("manual_seed: cannot be called inside a while_loop")
+    else:
+        draws = scope.draws
+        draws.key, draws.counter = UOp.const(dtypes.uint64, seed), UOp.const(dtypes.uint64, 0)
+        draws.taken, draws.seed = 0, seed
+
+
+def draw() -> tuple[Tensor, Tensor]:
+    """The key and the counter of the next draw, for the random functions of `jitgrad.ops`."""
+    if (scope := current_mode().scope) is None:
+        key, counter = (Buffer.from_numpy(np.array(word, np.uint64), dtypes.uint64) for word in generator.reserve(1))
+        return wrap(key, None), wrap(counter, None)
+    draws = scope.draws
+    draws.taken += 1
+    return wrap(draws.key, scope), wrap(draws.counter + (draws.taken - 1), scope)
+
+
+def rand(*shape: Any, **settings: Any) -> Tensor:
+    """Floats drawn evenly from 0 up to but without 1. Takes `dtype`, `device` and `requires_grad`."""
+    return _uniform(*draw(), *shape or [settings.pop("shape", ())], **settings)
+
+
+def randn(*shape: Any, **settings: Any) -> Tensor:
+    """Floats drawn from the standard normal distribution. Takes `dtype`, `device` and `requires_grad`."""
+    return _normal(*draw(), *shape or [settings.pop("shape", ())], **settings)
+
+
+def randint(low: int, high: Any = None, shape: Any = (), **settings: Any) -> Tensor:
+    """Integers drawn evenly from `low` up to but without `high`. `randint(n, shape)` starts from 0."""
+    if high is None or isinstance(high, (tuple, list)):
+        low, high, shape = 0, low, shape if high is None else high
+    return _integers(*draw(), low, high, shape, **settings)

@@ -1,0 +1,251 @@
+"""`Tensor`: an array whose operations build a graph, which is compiled and run when a value is needed."""
+
+from __future__ import annotations
+
+import copy
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitgrad import ops
+from jitgrad.errors import TracingError
+from jitgrad.ir import UOp
+from jitgrad.tensor import gradients
+from jitgrad.tensor.conversion import check_device, shared_array, value_of
+from jitgrad.tensor.eager import buffers_of, realize
+from jitgrad.tensor.handle import Handle, detached, reforms, wrap
+from jitgrad.tensor.mode import current_mode
+from jitgrad.tensor.operators import Operators
+from jitgrad.tensor.tokens import Leaf
+
+_DLPACK_CPU = (1, 0)
+
+
+class Tensor(Operators):
+    """`data` is copied. Python floats make float32, Python integers int64, and arrays keep their dtype."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Any, dtype: Any = None, device: str | None = None, requires_grad: bool = False) -> None:
+        check_device(device)
+        value = value_of(data, None if dtype is None else ops.as_dtype(dtype))
+        self._start(value, current_mode().scope)
+        if isinstance(data, Handle):
+            assert isinstance(value, UOp)
+            self._rebind(detached(value), data._pending + 1)
+        if requires_grad:
+            self.requires_grad = True
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def device(self) -> str:
+        return "cpu"
+
+    @property
+    def uop(self) -> UOp:
+        """The node that gives this tensor's value."""
+        return self._local()._graph()
+
+    @property
+    def T(self) -> Tensor:
+        """The axes reversed."""
+        return self.permute_dims()
+
+    @property
+    def mT(self) -> Tensor:
+        """The last two axes swapped."""
+        return self.matrix_transpose()
+
+    def to(self, device: Any = None, dtype: Any = None) -> Tensor:
+        """This tensor on a device, in a dtype, or both. Itself if it is so already."""
+        if dtype is None and device is not None and not isinstance(device, str):
+            device, dtype = None, device
+        check_device(device)
+        return self if dtype is None or ops.as_dtype(dtype) is self.dtype else self.astype(dtype)
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+        return self.to(device)
+
+    # Gradients
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._local()._tracks()
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        local = self._local()
+        if wanted and not self.dtype.is_float:
+            raise TypeError(f"requires_grad: only floats have gradients, and this tensor is {self.dtype}")
+        if bool(wanted) != local._tracks():
+            local._retoken(Leaf(local) if wanted else None)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of the gradients that `backward` has found for this tensor, if it was made to require them."""
+        return self._local()._gradient()
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None and not isinstance(value, Tensor):
+            raise TypeError(f"grad: expected a tensor or None, got {type(value).__name__}")
+        if value is not None and (value.shape != self.shape or value.dtype is not self.dtype):
+            wanted, found = (f"{each.dtype} of shape {each.shape}" for each in (self, value))
+            raise ValueError(f"grad: the gradient of {wanted} cannot be {found}")
+        self._local()._grad = value
+
+    def backward(self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False) -> None:
+        """Add this tensor's gradient to the `.grad` of each tensor under it that was made with `requires_grad`.
+
+        `gradient` weighs the elements, and a single value needs none. Afterwards this tensor is detached, unless
+        `retain_graph`. With `create_graph` the gradients can themselves be differentiated.
+        """
+        gradients.backward(self, gradient, create_graph if retain_graph is None else retain_graph, create_graph)
+
+    def detach(self) -> Tensor:
+        """The same value, through which no gradient flows."""
+        local = self._local()
+        tensor = wrap(local._buffer or local._untracked(), current_mode().scope)
+        tensor._pending = local._pending + 1
+        return tensor
+
+    @property
+    def data(self) -> Tensor:
+        """The detached value. Setting it is `assign`, but takes on the new value's shape and dtype."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        value = Tensor(value)
+        if value.shape != self.shape or value.dtype is not self.dtype:
+            if current_mode().scope not in (None, self._scope):
+                raise TracingError("data: a traced function cannot change the shape or dtype of a tensor from outside")
+            if self.requires_grad and not value.dtype.is_float:
+                raise TypeError(f"data: a tensor that requires gradients cannot become {value.dtype}")
+            reforms[0] += 1
+        self._become(value)
+
+    # Values
+
+    def realize(self) -> Self:
+        """Compute the value now. While tracing this does nothing."""
+        realize(self)
+        return self
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy that the caller owns. bfloat16 comes as float32."""
+        return shared_array(self).copy()
+
+    def tolist(self) -> Any:
+        return shared_array(self).tolist()
+
+    def item(self) -> Any:
+        return self._only_value("item")
+
+    def _only_value(self, name: str) -> Any:
+        if self.size != 1:
+            raise ValueError(f"{name}: needs a tensor of one value, but this one has shape {self.shape}")
+        return shared_array(self).item()
+
+    def __bool__(self) -> bool:
+        return bool(self._only_value("bool"))
+
+    def __int__(self) -> int:
+        return int(self._only_value("int"))
+
+    def __float__(self) -> float:
+        return float(self._only_value("float"))
+
+    def __complex__(self) -> complex:
+        return complex(self._only_value("complex"))
+
+    def __index__(self) -> int:
+        if not self.dtype.is_integer or self.shape:
+            raise TypeError(f"only an integer tensor without axes is an index, not {self.dtype} of shape {self.shape}")
+        return int(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor without axes has no length and cannot be iterated over")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self[...].__getitem__, range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(self.equal(value).any())
+
+    def __repr__(self) -> str:
+        name, tracked = type(self).__name__, ", requires_grad=True" if self.requires_grad else ""
+        try:
+            values = np.array2string(shared_array(self), separator=", ", prefix=f"{name}(")
+        except TracingError:
+            values = f"<traced, shape {self.shape}>"
+        return f"{name}({values}, dtype={self.dtype}{tracked})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self._only_value("format"), spec) if spec else repr(self)
+
+    # Exchange
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(shared_array(self), dtype, copy=copy)
+
+    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **settings: Any) -> Any:
+        # Before version 1, DLPack cannot say that memory is read-only.
+        array = shared_array(self) if max_version is not None and max_version[0] >= 1 else self.numpy()
+        return array.__dlpack__(max_version=max_version, **settings)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return sys.modules["jitgrad"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        local = self._local()
+        state = buffers_of(local)[0], isinstance(local._token, Leaf), self.grad, getattr(self, "__dict__", None)
+        return object.__new__, (type(self),), state
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        value, is_leaf, gradient, attributes = state
+        self._start(value, current_mode().scope)
+        self.requires_grad, self._grad = is_leaf, gradient
+        if attributes:
+            vars(self).update(attributes)
+
+    def __copy__(self) -> Self:
+        return self._copied(lambda part: part)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self._copied(lambda part: copy.deepcopy(part, memo))
+
+    def _copied(self, copy_part: Any) -> Self:
+        """Another name for the value, which needs no copy since values never change."""
+        local, other = self._local(), object.__new__(type(self))
+        parts = copy_part((self.grad, getattr(self, "__dict__", None)))
+        other.__setstate__((local._buffer or local._untracked(), isinstance(local._token, Leaf), *parts))
+        return other
+
+
+Handle.tensor_type = Tensor
+
+
+def synchronize(device: str | None = None) -> None:
+    """Wait until the device has done the work that it was given. A call on the CPU is done when it returns."""
+    check_device(device)

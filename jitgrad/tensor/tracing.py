@@ -1,0 +1,170 @@
+"""`jit`: takes a function of tensors, and gives one that traces it once for each kind of call and then runs natively."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+from weakref import WeakKeyDictionary, ref
+
+import numpy as np
+
+from jitgrad.errors import TracingError
+from jitgrad.ir import dtypes
+from jitgrad.ir.payloads import Function
+from jitgrad.settings import Options, current_options
+from jitgrad.tensor.capture.entry import Draft, Entry
+from jitgrad.tensor.capture.experience import Experience
+from jitgrad.tensor.capture.source import MISS
+from jitgrad.tensor.capture.trace import trace
+from jitgrad.tensor.gradients import GradientLeavesTrace
+from jitgrad.tensor.handle import Handle
+from jitgrad.tensor.mode import current_mode
+from jitgrad.tensor.tensor import Tensor
+from jitgrad.tensor.trees import leaves, map_leaves
+
+Result = TypeVar("Result")
+
+MAX_ENTRIES = 128
+"""For one function. Trying them all costs about what a small eager operation does."""
+
+_SUSPICIOUS_TRACES = 50  # in a row; a function has rarely so many kinds of call, each met once
+_ATTEMPTS = 8  # at a trace whose guards hold, while other threads change the state that it reads
+
+
+def _always_miss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return MISS
+
+
+class _Cache:
+    __slots__ = ("__weakref__", "changes", "entries", "experience", "function", "locks", "recent", "traces")
+
+    def __init__(self, function: Callable[..., Any], changes: dict[str, Any]) -> None:
+        self.function, self.changes = function, changes
+        self.entries: tuple[Entry, ...] = ()
+        self.recent: Entry = _always_miss
+        self.experience = Experience()
+        self.locks: dict[int, Any] = {}
+        """By process, since a forked child would wait for ever for a thread that it does not have."""
+        self.traces = 0
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call that the most recent entry has missed."""
+        mode = current_mode()
+        if mode.scope is not None or mode.differentiating:
+            return self.inline(args, kwargs)
+        tried: set[Entry] = set()
+        for _ in range(_ATTEMPTS):
+            for entry in self.entries:
+                if entry not in tried:
+                    if (result := entry(args, kwargs)) is not MISS:
+                        self.put_first(entry)
+                        return result
+                    tried.add(entry)
+            with self.locks.setdefault(os.getpid(), threading.RLock()):
+                if tried.issuperset(self.entries):  # or else another thread has traced meanwhile
+                    try:
+                        entry = self.trace(args, kwargs)
+                    except GradientLeavesTrace:
+                        return self.inline(args, kwargs)
+                    self.put_first(entry)
+                    if (result := entry(args, kwargs)) is not MISS:
+                        return result
+                    tried.add(entry)
+        raise TracingError(f"jit: the state that {_name(self.function)} reads keeps changing while it is traced")
+
+    def inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if any(map(_is_array, leaves((args, kwargs)))):
+            args, kwargs = map_leaves(lambda leaf: Tensor(leaf) if _is_array(leaf) else leaf, (args, kwargs))
+        return self.function(*args, **kwargs)
+
+    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
+        traced, outdated = trace(self.function, args, kwargs, self.experience)
+        try:
+            options = current_options().changed(**self.changes)
+            entry = Draft(traced).finish(options, functools.partial(_give_up, ref(self)))
+        except BaseException:
+            traced.state.restore_arrays()
+            raise
+        finally:
+            traced.scope.close()
+        traced.apply_side_effects()
+        if outdated:
+            self.clear()
+        self.traces += 1
+        if self.traces == _SUSPICIOUS_TRACES:
+            warnings.warn(
+                f"jit has traced {_name(self.function)} {self.traces} times. A new shape, object or string traces "
+                "again, and so does a changing number that Python itself uses, as in range(n) or math.exp(t)",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        return entry
+
+    def put_first(self, entry: Entry) -> None:
+        self.recent = entry
+        self.entries = (entry, *[other for other in self.entries if other is not entry][: MAX_ENTRIES - 1])
+
+    def clear(self) -> None:
+        self.recent, self.entries = _always_miss, ()
+
+
+_caches: WeakKeyDictionary[Callable[..., Any], ref[_Cache]] = WeakKeyDictionary()
+
+
+def _give_up(owner: ref[_Cache], tensor: Handle) -> None:
+    if (cache := owner()) is not None:
+        cache.experience.unsteady[id(tensor)] = tensor
+        cache.clear()
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.name in dtypes.BY_NAME
+
+
+def _name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__qualname__", type(function).__name__)
+
+
+@overload
+def jit(function: Callable[..., Result], /, **options: Any) -> Callable[..., Result]: ...
+@overload
+def jit(**options: Any) -> Callable[[Callable[..., Result]], Callable[..., Result]]: ...
+def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Callable[..., Any]:
+    """Compile a function of tensors into one native call that returns, and does to tensors, what the function would.
+
+    Keywords are those of `options`: `@jit(threads=1)`.
+    """
+    Options().changed(**options)
+    if function is None:
+        return functools.partial(jit, **options)
+    if not callable(function):
+        raise TypeError(f"jit: expected a function, got {type(function).__name__}")
+    cache = _Cache(function, options)
+
+    @functools.wraps(function, updated=())
+    def jitted(*args: Any, **kwargs: Any) -> Any:
+        result = cache.recent(args, kwargs)
+        return cache.call(args, kwargs) if result is MISS else result
+
+    _caches[jitted] = ref(cache)
+    return jitted
+
+
+def trace_function(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Function, tuple[tuple[int, int], ...], frozenset[int]]:
+    """The function, updates and constants that `jit` would compile for this call. No state is left changed."""
+    experience = Experience()
+    if function in _caches and (cache := _caches[function]()) is not None:
+        function, experience = cache.function, cache.experience.borrowed()
+    traced, _ = trace(function, tuple(args), dict(kwargs), experience)
+    try:
+        draft = Draft(traced)
+    finally:
+        traced.state.restore_arrays()
+        traced.scope.close()
+    return draft.function, draft.updates, draft.constants
