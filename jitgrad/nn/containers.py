@@ -1,0 +1,78 @@
+"""Modules that hold other modules in order, as attributes named "0", "1" and so on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self, overload
+
+from jitgrad.nn.module import Module
+
+
+class _Ordered(Module):
+    """What `Sequential` and `ModuleList` share: a list's interface over the children."""
+
+    def __len__(self) -> int:
+        return len(self._submodules())
+
+    def __iter__(self) -> Iterator[Module]:
+        return iter(self._submodules().values())
+
+    @overload
+    def __getitem__(self, index: int) -> Module: ...
+    @overload
+    def __getitem__(self, index: slice) -> _Ordered: ...
+    def __getitem__(self, index: int | slice) -> Module:
+        if isinstance(index, slice):
+            return self._part(dict(list(self._submodules().items())[index]))
+        return self._submodules()[self._name_at(index)]
+
+    def __setitem__(self, index: int, module: Module) -> None:
+        self.add_module(self._name_at(index), module)
+
+    def append(self, module: Module) -> Self:
+        return self.extend([module])
+
+    def extend(self, modules: Iterable[Module]) -> Self:
+        number = len(self)
+        for module in modules:
+            while hasattr(self, str(number)):  # a slice of a Sequential keeps its names, so they need not start at 0
+                number += 1
+            self.add_module(str(number), module)
+        return self
+
+    def _part(self, modules: dict[str, Module]) -> _Ordered:
+        return ModuleList(modules.values())
+
+    def _name_at(self, index: int) -> str:
+        names = list(self._submodules())
+        if not -len(names) <= index < len(names):
+            raise IndexError(f"{type(self).__name__}: index {index} is out of range for {len(names)} modules")
+        return names[index]
+
+
+class ModuleList(_Ordered):
+    """A list whose modules count as children. Those in a plain Python list do not."""
+
+    def __init__(self, modules: Iterable[Module] | None = None) -> None:
+        super().__init__()
+        self.extend(modules or ())
+
+
+class Sequential(_Ordered):
+    """Passes a value through modules in turn. Takes the modules, or one mapping from their names to them."""
+
+    def __init__(self, *modules: Any) -> None:
+        super().__init__()
+        if len(modules) == 1 and isinstance(modules[0], Mapping):
+            for name, module in modules[0].items():
+                self.add_module(name, module)
+        else:
+            self.extend(modules)
+
+    def forward(self, input: Any) -> Any:
+        for module in self:
+            input = module(input)
+        return input
+
+    def _part(self, modules: dict[str, Module]) -> _Ordered:
+        return Sequential(modules)

@@ -1,0 +1,120 @@
+"""Initial values for parameters, by PyTorch's names. Each function assigns to a tensor and returns it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from jitgrad.ir import dtypes
+from jitgrad.nn.parameter import filled
+from jitgrad.tensor import Tensor, no_grad
+from jitgrad.tensor.functions import concat
+from jitgrad.tensor.mode import current_mode
+
+_BLOCK = 1 << 16
+"""Values are drawn in blocks of one size, so that a whole model compiles one kernel and not one for each shape.
+A block takes about as long to compute as its graph takes to build."""
+
+_GAINS = {
+    **dict.fromkeys(("linear", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "sigmoid"), 1.0),
+    "tanh": 5 / 3,
+    "relu": math.sqrt(2),
+    "selu": 3 / 4,
+}
+
+
+def constant_(tensor: Tensor, val: float) -> Tensor:
+    return _assigned(tensor, filled(tensor.shape, val, tensor.dtype))
+
+
+def zeros_(tensor: Tensor) -> Tensor:
+    return constant_(tensor, 0)
+
+
+def ones_(tensor: Tensor) -> Tensor:
+    return constant_(tensor, 1)
+
+
+def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
+    if not a <= b:
+        raise ValueError(f"uniform_: the lower bound {a} is above the upper bound {b}")
+    return _draw_into(tensor, Tensor.rand, b - a, a)
+
+
+def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    if not std >= 0:
+        raise ValueError(f"normal_: std must not be negative, got {std}")
+    return _draw_into(tensor, Tensor.randn, std, mean)
+
+
+def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    return _centred_uniform(tensor, _xavier_deviation(tensor, gain))
+
+
+def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    return normal_(tensor, std=_xavier_deviation(tensor, gain))
+
+
+def kaiming_uniform_(tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Tensor:
+    return _centred_uniform(tensor, _kaiming_deviation(tensor, a, mode, nonlinearity))
+
+
+def kaiming_normal_(tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Tensor:
+    return normal_(tensor, std=_kaiming_deviation(tensor, a, mode, nonlinearity))
+
+
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """The factor on a layer's weights that makes up for what `nonlinearity` takes from the variance."""
+    if nonlinearity == "leaky_relu":
+        return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
+    if nonlinearity not in _GAINS:
+        raise ValueError(f"calculate_gain: unknown nonlinearity {nonlinearity!r}")
+    return _GAINS[nonlinearity]
+
+
+def reset_weight_and_bias(weight: Tensor, bias: Tensor | None) -> None:
+    """How linear and convolution layers start: uniform within one over the root of the fan-in."""
+    fan_in = _fans(weight)["fan_in"]
+    bound = fan_in**-0.5 if fan_in else 0.0
+    for tensor in (weight, bias):
+        if tensor is not None:
+            uniform_(tensor, -bound, bound)
+
+
+def _fans(weight: Tensor) -> dict[str, int]:
+    if weight.ndim < 2:
+        raise ValueError(f"fan-in and fan-out need a weight with at least 2 axes, got shape {weight.shape}")
+    outputs, inputs, *kernel = weight.shape
+    return {"fan_in": inputs * math.prod(kernel), "fan_out": outputs * math.prod(kernel)}
+
+
+def _xavier_deviation(weight: Tensor, gain: float) -> float:
+    return gain * math.sqrt(2 / max(sum(_fans(weight).values()), 1))
+
+
+def _kaiming_deviation(weight: Tensor, slope: float, mode: str, nonlinearity: str) -> float:
+    if mode not in (fans := _fans(weight)):
+        raise ValueError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
+    return calculate_gain(nonlinearity, slope) / math.sqrt(max(fans[mode], 1))
+
+
+def _centred_uniform(tensor: Tensor, deviation: float) -> Tensor:
+    return uniform_(tensor, -math.sqrt(3) * deviation, math.sqrt(3) * deviation)
+
+
+def _draw_into(tensor: Tensor, draw: Callable[..., Tensor], scale: float, shift: float) -> Tensor:
+    if not tensor.dtype.is_float:
+        raise TypeError(f"random initial values need a floating-point tensor, not one of {tensor.dtype}")
+    dtype = dtypes.float64 if tensor.dtype is dtypes.float64 else dtypes.float32
+    factor, offset = Tensor(np.array(scale, dtype.storage)), Tensor(np.array(shift, dtype.storage))
+    blocks = [(draw(_BLOCK, dtype=dtype) * factor + offset).realize() for _ in range(0, tensor.size or 1, _BLOCK)]
+    # Joining them on the host is only a copy, and compiles nothing. In a trace they have no values yet.
+    values = np.concatenate(blocks) if current_mode().scope is None else concat(blocks)
+    return _assigned(tensor, Tensor(values[: tensor.size].reshape(tensor.shape), tensor.dtype))
+
+
+def _assigned(tensor: Tensor, value: Tensor) -> Tensor:
+    with no_grad():
+        return tensor.assign(value).realize()
