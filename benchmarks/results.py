@@ -60,12 +60,15 @@ class Results:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        saved = json.loads(path.read_text())
-        rows = [
-            Row(**row | {"entries": {name: Entry(**entry) for name, entry in row["entries"].items()}})
-            for row in saved["rows"]
-        ]
-        return cls(**saved | {"rows": rows})
+        try:
+            saved = json.loads(path.read_text())
+            rows = [
+                Row(**row | {"entries": {name: Entry(**entry) for name, entry in row["entries"].items()}})
+                for row in saved["rows"]
+            ]
+            return cls(**saved | {"rows": rows})
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(f"{path} is not a race that --json saved") from None
 
 
 def judge(entries: dict[str, Entry], training: bool) -> dict[str, Entry]:
