@@ -2,9 +2,8 @@
 
 from types import SimpleNamespace
 
-import jitgrad.nn.functional as F
-
 import jitgrad as jg
+import jitgrad.nn.functional as F
 from benchmarks.frameworks import (
     ELEMENTWISE,
     LAYERS,
