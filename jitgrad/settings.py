@@ -15,7 +15,7 @@ class Options:
     """Settings for compiling and running. All of them are part of the key of a compiled function."""
 
     debug: int = 0
-    """1 prints each kernel as it is compiled."""
+    """1 prints each kernel as it is compiled. 2 also prints its time and rates whenever it runs."""
 
     verify: int = 0
     """Check the IR after each pass."""

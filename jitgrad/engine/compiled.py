@@ -12,6 +12,7 @@ from jitgrad.cpu.targets import host_target
 from jitgrad.engine.kernels import compile_kernels, statistics
 from jitgrad.engine.link import Linker, arguments_at
 from jitgrad.engine.pipeline import Job, plan_function
+from jitgrad.engine.timing import Stepper
 from jitgrad.ir import DType, Ops, UOp
 from jitgrad.ir.affine import evaluate, node_of
 from jitgrad.ir.payloads import Function
@@ -77,7 +78,8 @@ class Compiled:
         def with_prepared(argument: int) -> dict[UOp, Operand]:
             return places | {buffer: Operand(argument, offset) for buffer, offset in offsets.items()}
 
-        call = load_program(linker.link(plan.steps, with_prepared(count), count + bool(offsets)))
+        whole = (plan.steps, with_prepared(count), count + bool(offsets))
+        call = Stepper.link(linker, *whole) if self.job.options.debug >= 2 else load_program(linker.link(*whole))
         last = len(plan.inputs)
         prepare = load_program(linker.link(plan.preparation, with_prepared(last), last + 1)) if offsets else None
         updated = {result for result, _ in self.job.updates}

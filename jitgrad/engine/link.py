@@ -38,7 +38,7 @@ class Linker:
             tuple(self.steps), arguments, arena_bytes, scratch_bytes, self.threads, self.work, tuple(self.used)
         )
 
-    def _arena(self, steps: Sequence[Step], fixed: Mapping[UOp, object]) -> Arena[Hashable]:
+    def arena(self, steps: Sequence[Step], fixed: Mapping[UOp, object]) -> Arena[Hashable]:
         """A loop's own temporaries are one more buffer, which lives for that step."""
         uses: list[list[tuple[Hashable, int]]] = []
         for step in steps:
@@ -46,13 +46,13 @@ class Linker:
             uses.append([(buffer, self.bytes_of(buffer)) for buffer in buffers])
             if isinstance(step, Repeat):
                 plans = (step.condition, step.body)
-                inner = (self._arena(plan.steps, dict.fromkeys(plan.inputs + plan.outputs)).size for plan in plans)
+                inner = (self.arena(plan.steps, dict.fromkeys(plan.inputs + plan.outputs)).size for plan in plans)
                 uses[-1] += (step, max(inner)), (step.condition, 1)
         return Arena(uses)
 
     def _add(self, steps: Sequence[Step], fixed: Mapping[UOp, Operand], base: int) -> int:
         """Append steps whose temporaries lie in the arena from `base` on, and give the bytes that those take."""
-        arena = self._arena(steps, fixed)
+        arena = self.arena(steps, fixed)
 
         def place(buffer: Hashable) -> Operand:
             known = fixed.get(buffer) if isinstance(buffer, UOp) else None

@@ -9,7 +9,7 @@ from jitgrad.ir.shapes import element_count
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.schedule.loops import Kind, Schedule
 from jitgrad.schedule.plan import arguments_of
-from jitgrad.schedule.ranges import extent_of
+from jitgrad.schedule.ranges import extent_of, nodes_of
 from jitgrad.tile.builder import Builder
 from jitgrad.tile.contract import Contract
 from jitgrad.tile.sweeps import Sweeps
@@ -30,8 +30,14 @@ def lower_kernel(body: UOp, schedule: Schedule) -> TileKernel:
     return TileKernel(kernel_name(body, schedule), tuple(arguments_of(body)), task, tasks, builder.finish())
 
 
-def kernel_name(body: UOp, schedule: Schedule) -> str:
-    """`r` if it reduces and `e` if not, then the passes of each loop: `r_64_32_16_3`. `n` is a run-time count."""
+def loop_counts(schedule: Schedule) -> list[tuple[Kind, str]]:
+    """The kind and the passes of each loop that has several. `n` is a run-time count."""
     counts = [loop.count or ceil_div(extent_of(loop.axis), schedule.block(loop.axis)) for loop in schedule.loops]
-    kind = "r" if any(node.op in (Ops.FOLD, Ops.SCAN) for node in body.toposort()) else "e"
-    return "_".join([kind, *(str(count) if isinstance(count, int) else "n" for count in counts if count != 1)])
+    pairs = zip(schedule.loops, counts, strict=True)
+    return [(loop.kind, str(count) if isinstance(count, int) else "n") for loop, count in pairs if count != 1]
+
+
+def kernel_name(body: UOp, schedule: Schedule) -> str:
+    """`r` if it reduces and `e` if not, then the passes of each loop: `r_64_32_16_3`."""
+    kind = "r" if nodes_of(body, Ops.FOLD, Ops.SCAN) else "e"
+    return "_".join([kind, *(count for _, count in loop_counts(schedule))])

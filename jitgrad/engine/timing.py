@@ -1,0 +1,63 @@
+"""Running a plan one step at a time, to say what each kernel takes. This is what `debug=2` shows."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jitgrad.cpu.launch import load_program
+from jitgrad.cpu.memory import Buffer
+from jitgrad.cpu.program import Operand
+from jitgrad.engine.link import Linker
+from jitgrad.ir import UOp, dtypes
+from jitgrad.schedule.census import bytes_moved, operations
+from jitgrad.schedule.loops import Kind
+from jitgrad.schedule.plan import Check, Kernel, Step
+from jitgrad.tile.lower import kernel_name, loop_counts
+
+_COLOURS = {Kind.THREAD: 34, Kind.SERIAL: 37, Kind.REDUCE: 31, Kind.UPCAST: 33, Kind.VECTOR: 32}
+"""ANSI blue, white, red, yellow and green."""
+
+
+@dataclass(frozen=True)
+class Stepper:
+    """Takes the arguments of the whole program. Its temporaries lie in one more, so that they last between steps."""
+
+    steps: Sequence[Step]
+    calls: Sequence[Callable[..., None]]
+    arena_bytes: int
+
+    @staticmethod
+    def link(linker: Linker, steps: Sequence[Step], places: Mapping[UOp, Operand], arguments: int) -> Stepper:
+        arena = linker.arena(steps, places)
+        temporaries = {key: Operand(arguments, at) for key, at in arena.offsets.items() if isinstance(key, UOp)}
+        programs = [linker.link([step], {**places, **temporaries}, arguments + 1) for step in steps]
+        return Stepper(steps, list(map(load_program, programs)), arena.size)
+
+    def seconds(self, *arguments: Any) -> list[float]:
+        arena, times = Buffer(dtypes.uint8, (self.arena_bytes,)), []
+        for call in self.calls:
+            start = time.perf_counter()
+            call(*arguments, arena.address)
+            times.append(time.perf_counter() - start)
+        return times
+
+    def __call__(self, *arguments: Any) -> None:
+        for step, seconds in zip(self.steps, self.seconds(*arguments), strict=True):
+            if not isinstance(step, Check):
+                print(describe(step, seconds, sys.stderr.isatty()), file=sys.stderr)
+
+
+def describe(step: Step, seconds: float, coloured: bool = False) -> str:
+    """One line: the kernel's name, with its loops coloured by kind, and its time and rates."""
+    if not isinstance(step, Kernel) or step.schedule is None:
+        return f"{'while_loop':<40}{seconds * 1e6:10.1f} us"
+    name = kernel_name(step.body, step.schedule)
+    padding = " " * (40 - len(name))
+    if coloured:
+        name = "_".join([name[0], *(f"\x1b[{_COLOURS[kind]}m{n}\x1b[0m" for kind, n in loop_counts(step.schedule))])
+    rates = (amount / max(seconds, 1e-9) / 1e9 for amount in (operations(step), bytes_moved(step)))
+    return "{}{}{:10.1f} us {:8.1f} GFLOP/s {:7.1f} GB/s".format(name, padding, seconds * 1e6, *rates)
