@@ -1,43 +1,24 @@
 """jitgrad: a CPU-first tensor compiler with automatic differentiation. This is also its Array API namespace."""
-# ruff: noqa: F401, F403
+# ruff: noqa: F403
 
-from math import e, inf, nan, pi
+import math as _math
 
-from jitgrad.errors import TracingError
-from jitgrad.ir import DType, dtypes
-from jitgrad.ir.dtypes import (
-    bfloat16,
-    bool,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)  # fmt: skip
-from jitgrad.ops import isdtype
-from jitgrad.settings import options
-from jitgrad.tensor import (
-    Tensor,
-    enable_grad,
-    grad,
-    jit,
-    manual_seed,
-    no_grad,
-    realize,
-    synchronize,
-    value_and_grad,
-    while_loop,
-)  # fmt: skip
+from jitgrad import nn as nn
+from jitgrad import optim as optim
+from jitgrad.errors import TracingError as TracingError
+from jitgrad.explore import inspect_ir as inspect_ir
+from jitgrad.ir import DType as DType
+from jitgrad.ir import dtypes as dtypes
+from jitgrad.settings import options as options
+from jitgrad.tensor import *
 from jitgrad.tensor.creation import *
 from jitgrad.tensor.functions import *
-from jitgrad.tensor.inspection import NamespaceInfo as __array_namespace_info__
-from jitgrad.tensor.inspection import can_cast, finfo, iinfo, result_type
+from jitgrad.tensor.inspection import *
 
+bool = dtypes.bool
+int8, int16, int32, int64 = dtypes.SIGNED
+uint8, uint16, uint32, uint64 = dtypes.UNSIGNED
+float16, bfloat16, float32, float64 = dtypes.FLOATS
+
+e, inf, nan, pi, newaxis = _math.e, _math.inf, _math.nan, _math.pi, None
 __array_api_version__ = "2024.12"
-newaxis = None

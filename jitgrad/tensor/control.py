@@ -31,9 +31,10 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
     """
     outer = current_mode().scope
     key, counter = stand_in(dtypes.uint64, ()), stand_in(dtypes.uint64, ())
-    scope = Scope(outer and outer.ledger, Draws(key, counter), in_loop=True)
+    scope = Scope(outer.ledger if outer else None, Draws(key, counter), in_loop=True)
     try:
         starts = [node_of(leaf) for leaf in leaves(init_val)]
+        count = len(starts)
         carried = {stand_in(start.dtype, start.shape): start for start in starts}  # type: ignore[arg-type]
         with changed_mode(scope=scope):
             condition, nexts = _trace(scope, cond_fun, body_fun, init_val, list(carried))
@@ -43,19 +44,19 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
         # The outside gives the loop one draw, as the key of a sequence of its own.
         captured = {view.stand_in: operand_node(view.original) for view in scope.views.values()}
         if scope.draws.taken:
-            captured[key] = ops.integers(*map(operand_node, draw()), 0, 2**64 - 1, (), dtypes.uint64)
+            outer_key, outer_counter = map(operand_node, draw())
+            captured[key] = ops.integers(outer_key, outer_counter, 0, 2**64 - 1, (), dtypes.uint64)
             carried[counter] = UOp.const(dtypes.uint64, 0)
             nexts.append(counter + scope.draws.taken)
     finally:
         scope.close()
     loop = _loop(condition, nexts, carried, captured)
-    results = [UOp(Ops.RESULT, start.dtype, (loop,), number) for number, start in enumerate(carried.values())]
-    for view, result in zip(written, results[len(starts) :], strict=False):
-        view.original._local()._rebind(result)
-    finals = [wrap(result, outer) for result in results[: len(starts)]]
-    del loop, results, carried, captured, starts
-    realize(*finals, *[view.original for view in written])
-    return with_leaves(init_val, finals)
+    finals = [wrap(UOp(Ops.RESULT, node.dtype, (loop,), number), outer) for number, node in enumerate(carried)]
+    del loop, carried, captured, starts  # or what they hold would be stored, as if the user held it
+    realize(*finals[: count + len(written)])
+    for view, final in zip(written, finals[count:], strict=False):
+        view.original._local()._rebind(final._graph())
+    return with_leaves(init_val, finals[:count])
 
 
 def _trace(

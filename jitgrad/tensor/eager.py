@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import gt
@@ -27,8 +27,8 @@ _set_value = vars(UOp)["value"].__set__  # the slot itself, without the Python c
 _graph = Handle._graph
 
 
-def _references(outline: Outline) -> Iterator[int]:
-    return map(getrefcount, outline.nodes + outline.buffers)
+def _references(outline: Outline) -> list[int]:
+    return [*map(getrefcount, outline.nodes + outline.buffers)]
 
 
 # What the counts are for a node and its buffer that nothing holds. They depend on the version of Python.
@@ -124,7 +124,7 @@ def compute(tensors: Sequence[Handle], may_overwrite: bool = True) -> None:
         call(*arguments)
         roots = _remember(outline, program.storing, outputs)
         for tensor in pending:
-            if (node := tensor._node) in roots:
+            if (node := tensor._node) is not None and node in roots:
                 tensor._settle(node, roots[node])
     elif not _overwrite(
         pending, outline, program.storing, outputs, lambda: held == plan.held(outline), call, arguments

@@ -60,13 +60,14 @@ def _totals(tensor: Handle, gradient: Any, create_graph: bool) -> tuple[list[Han
         points = autodiff.leaves_of([root])
     if any(isinstance(point.arg, Boundary) for point in points):
         raise GradientLeavesTrace("backward: inside a while_loop, gradients cannot flow to tensors computed outside it")
-    owned = {point: point.arg.owner() for point in points if isinstance(point.arg, Leaf)}
-    owned = {point: owner for point, owner in owned.items() if owner is not None and isinstance(owner._token, Leaf)}
+    owners = ((point, point.arg.owner()) for point in points if isinstance(point.arg, Leaf))
+    owned = {point: owner for point, owner in owners if owner is not None and isinstance(owner._token, Leaf)}
     totals: dict[Handle, UOp] = {}
     for owner, part in zip(owned.values(), autodiff.gradients([root], [seed], list(owned)), strict=True):
         if part is not None and part.shape == owner.shape:
-            old = totals.get(owner) or ((grad := owner._gradient()) is not None and operand_node(grad))
-            totals[owner] = old + part.cast(owner.dtype) if old else part.cast(owner.dtype)
+            if owner not in totals and (old := owner._gradient()) is not None:
+                totals[owner] = operand_node(old)
+            totals[owner] = totals[owner] + part.cast(owner.dtype) if owner in totals else part.cast(owner.dtype)
     return list(totals), [wrap(node if create_graph else anchored(detached(node)), scope) for node in totals.values()]
 
 

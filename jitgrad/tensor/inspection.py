@@ -12,6 +12,8 @@ from jitgrad.tensor.conversion import check_device
 from jitgrad.tensor.handle import Handle
 from jitgrad.tensor.scalars import pin
 
+__all__ = ["__array_namespace_info__", "can_cast", "finfo", "iinfo", "isdtype", "result_type"]
+
 Answer = TypeVar("Answer")
 
 _MAX_DIMENSIONS = 64  # NumPy's, through which values are read
@@ -27,6 +29,7 @@ def _on_dtypes(function: Callable[..., Answer]) -> Callable[..., Answer]:
 
 can_cast, result_type = _on_dtypes(ops.can_cast), _on_dtypes(ops.result_type)
 finfo, iinfo = _on_dtypes(ops.finfo), _on_dtypes(ops.iinfo)
+isdtype = ops.isdtype
 
 
 class NamespaceInfo:
@@ -47,3 +50,6 @@ class NamespaceInfo:
         check_device(device)
         standard = [dtype for dtype in dtypes.ALL if dtype not in dtypes.HALVES]
         return {dtype.name: dtype for dtype in standard if kind is None or ops.isdtype(dtype, kind)}
+
+
+__array_namespace_info__ = NamespaceInfo

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from jitgrad import ops
-from jitgrad.ir import UOp, dtypes
+from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ops import Operand
 from jitgrad.tensor import functions
 from jitgrad.tensor.eager import realize
 from jitgrad.tensor.handle import Handle
 from jitgrad.tensor.lifting import anchored, lift
 from jitgrad.tensor.methods import Methods
+from jitgrad.tensor.outline import unmarked
 from jitgrad.tensor.scalars import RuntimeScalar, pin
 
 if TYPE_CHECKING:
@@ -122,8 +123,12 @@ class Operators(Methods):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._become(_setitem(self, _with_running_slice(self, key), value))
-        # Now, while nothing else is built on the old value, so that the write can be made in place.
-        realize(self)
+        if unmarked(self._local()._graph()).op is Ops.SCATTER:
+            try:
+                realize(self)  # now, while nothing else is built on the old value, so that it can be written in place
+            except IndexError:
+                self._rebind(unmarked(self._graph()).src[0])
+                raise
 
     def assign(self, value: Any) -> Self:
         """Take a new value, broadcast to this shape and converted to this dtype. No other tensor changes."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from jitgrad.ir import DType, Ops, UOp, dtypes
-from jitgrad.ir.affine import size
+from jitgrad.ir.affine import size, upper
 from jitgrad.ir.payloads import Function, Param, Span
 
 _BUFFER, _CONST, _LEAF, _SHRINK, _PAD = Ops.BUFFER, Ops.CONST, Ops.LEAF, Ops.SHRINK, Ops.PAD
@@ -84,6 +84,10 @@ class Outline:
             for place in order
         }
 
+    def may_be_interrupted(self) -> bool:
+        """Whether Ctrl-C can end a call midway, which would lose a value that was being written over."""
+        return any(node.op is Ops.WHILE for node in self.nodes)
+
     def close(self, results: Sequence[int], varying: Sequence[int]) -> Function:
         """The function that gives the nodes at `results`. It takes the buffers, then the `varying` constants."""
         params = [_param(number, self.nodes[place]) for number, place in enumerate(self.inputs)]
@@ -139,6 +143,12 @@ class Variation:
         return self.varying
 
 
+def unmarked(node: UOp) -> UOp:
+    while node.op in MARKERS:
+        node = node.src[0]
+    return node
+
+
 def _param(number: int, like: UOp) -> UOp:
     return UOp(Ops.PARAM, like.dtype, (), Param(number, like.shape))
 
@@ -153,5 +163,5 @@ def _with_starts(node: UOp, starts: Sequence[int | str]) -> tuple[Span, ...]:
     spans = []
     for span, start, count, room in zip(node.arg, starts, short.shape, long.shape, strict=True):
         last = room - (span.step * (count - 1) + 1 if count else 0)
-        spans.append(replace(span, start=size(start, 0, last)) if isinstance(start, str) else span)
+        spans.append(replace(span, start=size(start, 0, upper(last))) if isinstance(start, str) else span)
     return tuple(spans)

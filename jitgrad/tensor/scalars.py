@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class Ledger:
     scope: Scope
 
     def __init__(self) -> None:
-        self.steps: dict[Hashable, RuntimeScalar] = {}
+        self.steps: dict[tuple[Any, ...], RuntimeScalar] = {}
         """In the order in which they were computed."""
         self.pinned: dict[int, RuntimeScalar] = {}
         """Those that must keep their value for the trace to hold."""

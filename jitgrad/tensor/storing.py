@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jitgrad.ir import Ops, UOp
+from jitgrad.ir.affine import upper
 from jitgrad.ir.opcodes import ELEMENTWISE, MOVEMENT
+from jitgrad.ir.shapes import element_count
 from jitgrad.tensor.outline import MARKERS, Outline
 
 # A held intermediate is worth storing while that costs about what the program's own traffic does, or fits a core's
@@ -60,7 +61,7 @@ def plan_storing(outline: Outline, held: Sequence[bool], may_overwrite: bool) ->
     wanted = [plain[root] for root in roots]
     return Storing(
         results,
-        _updates(outline, sources, held, results, wanted) if may_overwrite else (),
+        _updates(outline, sources, held, results, wanted) if may_overwrite and not outline.may_be_interrupted() else (),
         tuple(numbers[place] for place in wanted),
         tuple((place, numbers[plain[place]]) for place in (*roots, *kept) if place in private and place not in cheap),
     )
@@ -71,8 +72,6 @@ def _updates(
 ) -> tuple[tuple[int, int], ...]:
     """Pairs each root with the first buffer it is computed from, element by element, that dies with the graph."""
     nodes = outline.nodes
-    if any(node.op is Ops.WHILE for node in nodes):  # Ctrl-C would leave it open whether the write was made
-        return ()
     visible = {place for place in sources if held[place]} | set(wanted).intersection(outline.inputs)
     for place in reversed(sources):
         if place in visible:
@@ -99,4 +98,4 @@ def _updates(
 
 
 def _bytes(node: UOp) -> int:
-    return math.prod(node.shape) * node.dtype.itemsize  # type: ignore[arg-type, no-any-return]
+    return upper(element_count(node.shape)) * node.dtype.itemsize

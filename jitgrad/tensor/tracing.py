@@ -1,4 +1,4 @@
-"""`jit`: takes a function of tensors, and gives one that traces it once for each kind of call and then runs natively."""
+"""`jit`: takes a function of tensors, and gives one that is traced once for each kind of call and runs natively."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ Result = TypeVar("Result")
 MAX_ENTRIES = 128
 """For one function. Trying them all costs about what a small eager operation does."""
 
-_SUSPICIOUS_TRACES = 50  # in a row; a function has rarely so many kinds of call, each met once
+_SUSPICIOUS_TRACES = 50  # few functions have so many kinds of call
 _ATTEMPTS = 8  # at a trace whose guards hold, while other threads change the state that it reads
 
 
@@ -90,7 +90,7 @@ class _Cache:
             traced.state.restore_arrays()
             raise
         finally:
-            traced.scope.close()
+            traced.close()
         traced.apply_side_effects()
         if outdated:
             self.clear()
@@ -166,5 +166,5 @@ def trace_function(
         draft = Draft(traced)
     finally:
         traced.state.restore_arrays()
-        traced.scope.close()
+        traced.close()
     return draft.function, draft.updates, draft.constants

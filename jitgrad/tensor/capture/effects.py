@@ -17,7 +17,7 @@ from jitgrad.tensor.capture.source import Source, listed
 from jitgrad.tensor.capture.state import is_atom
 from jitgrad.tensor.capture.trace import Trace
 from jitgrad.tensor.handle import Handle
-from jitgrad.tensor.outline import MARKERS
+from jitgrad.tensor.outline import unmarked
 from jitgrad.tensor.scalars import RuntimeScalar, concrete
 from jitgrad.tensor.scopes import StandIn, View
 from jitgrad.tensor.tokens import Leaf, Recipe, Token, TracedResult
@@ -43,7 +43,7 @@ class Effects:
         self.result = self._build(trace.result, fresh=True)
 
     def _output(self, node: UOp) -> str:
-        node = _unmarked(node)
+        node = unmarked(node)
         if node not in self.outputs:
             self.outputs[node] = self.source.fresh()
         return self.outputs[node]
@@ -52,7 +52,7 @@ class Effects:
         source, local, tensor = self.source, view.local, self.source.name(view.original)
         is_leaf, was_leaf = isinstance(local._token, Leaf), isinstance(view.token, Leaf)
         if view.written:
-            self.overwrites.append((view, _unmarked(local._graph())))
+            self.overwrites.append((view, unmarked(local._graph())))
             source.line(f"{tensor}._buffer = {self._output(local._graph())}; {tensor}._node = None")
         if is_leaf:
             self._leaves[id(local)] = tensor
@@ -127,9 +127,8 @@ class Effects:
         made = source.call(object.__new__, source.constant(kind or Handle.tensor_type))
         tensor = self._built[id(value)] = source.let(made)
         source.line(f"{tensor}._buffer = {self._output(local._graph())}")
-        source.line(
-            f"{tensor}._node = {tensor}._token = {tensor}._grad = {tensor}._scope = None; {tensor}._pending = 0"
-        )
+        source.line(f"{tensor}._node = {tensor}._token = {tensor}._grad = {tensor}._scope = None")
+        source.line(f"{tensor}._pending = 0")
         if kind and isinstance(local._token, Leaf):
             self._leaves[id(local)] = tensor
             source.line(f"{tensor}._token = {source.call(Leaf, tensor)}; {tensor}._grad = {self._build(local._grad)}")
@@ -140,7 +139,7 @@ class Effects:
         return tensor
 
     def attach_recipes(self, inputs: dict[UOp, str]) -> None:
-        """Keep differentiable each new tensor from which a gradient could still reach a tensor that outlives the call."""
+        """Keep differentiable each new value whose gradient could still reach a tensor that outlives the call."""
         source, scope = self.source, self.trace.scope
         tokens: dict[Token, str] = {
             view.token: self.guards.tokens[number] for number, view in scope.views.items() if view.token is not None
@@ -167,9 +166,3 @@ class Effects:
             recipe = source.let(source.call(Recipe))
             source.line(f"{recipe}.result = {result}; {recipe}.inputs = {data}; {recipe}.tokens = {given}")
             source.line(f"{tensor}._token = {recipe}")
-
-
-def _unmarked(node: UOp) -> UOp:
-    while node.op in MARKERS:
-        node = node.src[0]
-    return node

@@ -58,6 +58,7 @@ class Prepared:
             for place in [place for place, count in self.strikes.items() if count >= _STRIKES]:
                 self.give_up(self.tensors[place])
         memory = Buffer(dtypes.uint8, (self.executable.prepared_bytes,))
+        assert self.executable.prepare is not None
         self.executable.prepare(*arguments, memory.address)
         current = self.current = (*buffers, memory)
         self.calls = 0
@@ -100,7 +101,8 @@ class Draft:
         self.function = outline.close(range(len(self.results)), self.varying)
         self.params = [outline.nodes[place] for place in outline.inputs]
         numbers = {node: number for number, node in enumerate(self.params)}
-        free, updates = numbers.keys() - set(effects.kept), {}
+        free = set() if outline.may_be_interrupted() else numbers.keys() - set(effects.kept)
+        updates: dict[int, int] = {}
         for view, node in effects.overwrites:
             if view.stand_in in free and node.op is not Ops.BUFFER:
                 updates.setdefault(outline.places[node], numbers[view.stand_in])

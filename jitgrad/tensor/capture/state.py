@@ -298,7 +298,8 @@ def is_data(value: object) -> bool:
 
 def holds(array: np.ndarray[Any, Any], contents: bytearray) -> bool:
     """Whether the array has these bytes."""
-    return contents == (array.data if array.flags.c_contiguous and array.dtype.kind in "biuf" else array.tobytes())
+    data: object = array.data if array.flags.c_contiguous and array.dtype.kind in "biuf" else array.tobytes()
+    return contents == data
 
 
 def _can_change(array: Any) -> bool:

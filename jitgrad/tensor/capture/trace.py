@@ -74,6 +74,18 @@ class Trace:
                 self.scope.view(part)
         return True
 
+    def close(self) -> None:
+        """Break the cycles, so that the arguments do not wait for the garbage collector."""
+        self.scope.close()
+        self.ledger.steps.clear()
+        self.ledger.pinned.clear()
+        self.ledger.printed.clear()
+        self.ledger.feeds.clear()
+        for found in self.state.found.values():
+            found.holders, found.parts, found.parents = [], [], []
+        for holder in self.state.holders:
+            holder.wants = None
+
     def apply_side_effects(self) -> None:
         for holder, changes in self.side_effects.items():
             for key, value in changes.items():
@@ -195,6 +207,6 @@ def trace(
             complete = attempt.run()
         finally:
             if not complete:
-                attempt.scope.close()
+                attempt.close()
         if complete:
             return attempt, outdated

@@ -1,0 +1,142 @@
+"""Threads, forks, Ctrl-C and memory."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import jitgrad as jg
+from jitgrad import Tensor
+
+
+@pytest.fixture
+def pool():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor(4) as executor:
+        yield executor
+    sys.setswitchinterval(interval)
+
+
+def test_threads_share_a_jitted_function(pool):
+    w = jg.arange(3) + 1
+    f = jg.jit(lambda x, n: x * w + n)
+    results = pool.map(lambda n: f(np.full(3, n), n).tolist(), range(400))
+    assert list(results) == [[2 * n, 3 * n, 4 * n] for n in range(400)]
+
+
+def test_threads_never_see_half_a_write(pool):
+    x = jg.zeros(50_000, jg.int32)
+    step = jg.jit(lambda: x.assign(x + 1) is None)
+
+    def work(number):
+        step()
+        seen = np.asarray(x)
+        first = seen[0]
+        return (seen == first).all()
+
+    assert all(pool.map(work, range(400)))
+    assert x.numpy()[0] == 400
+
+
+def test_threads_realize_one_tensor(pool):
+    for n in range(100):
+        x = Tensor(np.full(1000, n))
+        x += 1
+        assert set(pool.map(lambda tensor: tensor.numpy()[-1], [x] * 4)) == {n + 1}
+
+
+def test_threads_draw_different_numbers(pool):
+    draw = jg.jit(lambda: Tensor.rand(2))
+    assert len(set(pool.map(lambda _: tuple(draw().tolist()), range(200)))) == 200
+
+
+def test_a_trace_is_private_to_its_thread(pool):
+    w = Tensor(1.0, requires_grad=True)
+
+    def elsewhere():
+        return (w * 2).requires_grad, w.item(), jg.jit(lambda: w + 1)().item()
+
+    seen = []
+
+    @jg.jit
+    @jg.no_grad()
+    def f():
+        w.assign(w + 10)
+        seen.append(pool.submit(elsewhere).result())
+
+    f()
+    assert (seen, w.item()) == ([(True, 1, 2)], 11)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_child_cannot_change_its_parent():
+    x = jg.zeros(100_000)
+    step = jg.jit(lambda: x.assign(x + 1).sum())
+    step()
+    if (child := os.fork()) == 0:
+        code = 1
+        try:
+            code = int(step().item() != 200_000 or (x * 3).max().item() != 6)
+        finally:
+            os._exit(code)
+    assert os.waitpid(child, 0)[1] == 0
+    assert step().item() == 200_000
+
+
+@pytest.mark.parametrize("run", [lambda function: function, jg.jit], ids=["eager", "jit"])
+def test_ctrl_c_stops_a_loop_and_loses_nothing(run):
+    x = Tensor(1)
+    spin = run(lambda limit: x.assign(jg.while_loop(lambda n: n != limit, lambda n: n + 2, x)) is None)
+    spin(Tensor(5))
+    timer = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        spin(Tensor(0))
+    assert x.item() == 5
+
+
+def test_a_dropped_function_lets_go_of_everything():
+    def make():
+        w = Tensor([1.0, 2.0])
+        f = jg.jit(lambda x: x * w)
+        return f, f(Tensor(2.0)), weakref.ref(w), weakref.ref(w.uop.arg)
+
+    f, result, *references = make()
+    del f
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+    assert result.tolist() == [2, 4]
+
+
+def test_arguments_are_not_kept():
+    f, x = jg.jit(lambda x: x[0] + 1), Tensor([1.0])
+    buffer = weakref.ref(x.uop.arg)
+    f([x])
+    del x
+    assert buffer() is None
+
+
+def test_repeated_calls_take_no_more_memory():
+    w = Tensor([1.0, 2.0], requires_grad=True)
+    f = jg.jit(lambda x, n: x * w + n)
+
+    def run(start):
+        for n in range(start, start + 500):
+            (f(Tensor([1.0, 1.0]), n) * n).sum().item()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    run(0)
+    tracemalloc.start()
+    try:
+        assert -run(500) + run(1000) < 20_000
+    finally:
+        tracemalloc.stop()
