@@ -66,21 +66,11 @@ def _power(ctx: UOp, y: UOp) -> Gradients:
     return of_base, (base.eq(0) & (exponent >= 0)).where(0, ctx * (y * log(base)))
 
 
-def _direction(a: UOp, b: UOp) -> tuple[UOp, UOp, UOp]:
-    """The unit vector along `(a, b)` and that vector's length. At the origin they are zero and 1."""
+def _atan2(ctx: UOp, a: UOp, b: UOp) -> Gradients:
+    """Zero at the origin. Dividing twice by the length cannot overflow as its square would."""
     length = hypot(a, b)
     length = length.eq(0).where(1, length)
-    return a / length, b / length, length
-
-
-def _hypot(ctx: UOp, a: UOp, b: UOp) -> Gradients:
-    along_a, along_b, _ = _direction(a, b)
-    return ctx * along_a, ctx * along_b
-
-
-def _atan2(ctx: UOp, a: UOp, b: UOp) -> Gradients:
-    along_a, along_b, length = _direction(a, b)
-    return ctx * (along_b / length), ctx * -(along_a / length)
+    return ctx * (b / length / length), ctx * -(a / length / length)
 
 
 _a, _b, _c = UPat.var("a"), UPat.var("b"), UPat.var("c")
@@ -99,7 +89,7 @@ elementwise_rules = PatternMatcher(
         (UPat(Ops.MIN, src=(_a, _b)), lambda ctx, a, b: _maximum(ctx, b, a), "minimum"),
         (UPat(Ops.COPYSIGN, src=(_a, _b)), lambda ctx, a, b: (ctx * sign(a) * copysign(1, b), _zeros(ctx)), "copysign"),
         (UPat(Ops.POW, name="y"), _power),
-        (UPat(Ops.HYPOT, src=(_a, _b)), _hypot),
+        (UPat(Ops.HYPOT, src=(_a, _b), name="y"), lambda ctx, a, b, y: (ctx * (a / y), ctx * (b / y)), "hypot"),
         (UPat(Ops.ATAN2, src=(_a, _b)), _atan2),
         (UPat(Ops.FMA, src=(_a, _b, UPat())), lambda ctx, a, b: (ctx * b, ctx * a, ctx), "fma"),
         (UPat(Ops.WHERE, src=(_c, UPat(), UPat())), lambda ctx, c: (None, c.where(ctx, 0), c.where(0, ctx)), "where"),

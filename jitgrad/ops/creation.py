@@ -88,6 +88,8 @@ def arange(
         return (nodes.iota(max(math.ceil(steps), 0)).cast(dtypes.float64) * float(step) + first).cast(result)
     origin, end, stride = as_index("arange", "start", start), as_index("arange", "stop", stop), int(step)
     count = affine.maximum(affine.ceil_div(end - origin if stride > 0 else origin - end, abs(stride)), 0)
+    for value in (origin, origin + stride * (count - 1)) if count else ():
+        convert("arange", value, result if result.is_integer else dtypes.int64)  # raises where a value would wrap
     return nodes.progression(origin, stride, count).cast(result)
 
 

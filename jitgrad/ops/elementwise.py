@@ -76,7 +76,7 @@ def _binary(name: str, op: Ops, domain: Domain, summary: str) -> Callable[[Opera
     def function(x1: Operand, x2: Operand, /) -> UOp:
         if type(x1) is UOp and (dtype := x1.dtype) in direct:
             if type(x2) is UOp:
-                if x2.dtype is dtype and x2.shape == x1.shape:
+                if x2.dtype is dtype and (x2.shape == x1.shape or not x2.shape or not x1.shape):
                     return UOp(op, result or dtype, (x1, x2))
             elif dtype.is_float and (type(x2) is float or type(x2) is int):
                 return UOp(op, result or dtype, (x1, UOp(Ops.CONST, dtype, (), x2)))

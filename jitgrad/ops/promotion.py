@@ -80,6 +80,8 @@ def convert(name: str, operand: Operand, dtype: DType) -> UOp:
     if isinstance(operand, Affine):
         return nodes.extent_value(operand, dtype)
     value = as_scalar(name, operand)
+    if dtype.is_integer and value != value:
+        raise ValueError(f"{name}: nan is not an integer, so {dtype} cannot hold it")
     if dtype.is_integer and not dtype.lowest - 1 < value < dtype.highest + 1:
         raise OverflowError(f"{name}: {value} is out of range for {dtype}")
     return UOp.const(dtype, value)

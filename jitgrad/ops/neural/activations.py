@@ -9,7 +9,7 @@ from jitgrad.ir import Ops, UOp
 from jitgrad.ir.payloads import Composite
 from jitgrad.ops import nodes
 from jitgrad.ops.arguments import as_axis, as_float
-from jitgrad.ops.elementwise import erf, exp, expm1, log, log1p, maximum
+from jitgrad.ops.elementwise import Clip, erf, exp, expm1, log, log1p, maximum
 from jitgrad.ops.promotion import as_floating, promote
 
 __all__ = [
@@ -20,7 +20,7 @@ __all__ = [
 @dataclass(frozen=True)
 class Relu(Composite):
     def decompose(self, *sources: UOp) -> UOp:
-        return maximum(sources[0], False)
+        return maximum(sources[0], UOp.const(sources[0].dtype, 0))
 
 
 def relu(input: UOp) -> UOp:
@@ -29,12 +29,8 @@ def relu(input: UOp) -> UOp:
 
 
 @dataclass(frozen=True)
-class Hardtanh(Composite):
-    """The sources are the value, the lower limit and the upper limit."""
-
-    def decompose(self, *sources: UOp) -> UOp:
-        x, low, high = sources
-        return x.maximum(low).minimum(high)
+class Hardtanh(Clip):
+    """A clip whose gradient is zero on the limits too."""
 
 
 def hardtanh(input: UOp, min_val: float = -1.0, max_val: float = 1.0) -> UOp:
