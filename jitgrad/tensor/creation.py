@@ -10,10 +10,9 @@ import numpy as np
 
 from jitgrad import ops
 from jitgrad.ir import UOp
-from jitgrad.tensor.conversion import check_device, value_of
-from jitgrad.tensor.handle import Handle, wrap
+from jitgrad.tensor.conversion import check_device
+from jitgrad.tensor.handle import Handle
 from jitgrad.tensor.lifting import anchored, lift
-from jitgrad.tensor.mode import current_mode
 
 if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor
@@ -77,7 +76,7 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: 
             return obj.astype(dtype or obj.dtype)
     if copy is False:
         raise ValueError("asarray: a tensor owns its memory, so this needs a copy")
-    return wrap(value_of(obj, dtype), current_mode().scope)
+    return Handle.tensor_type(obj, dtype)
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:

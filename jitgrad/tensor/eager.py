@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from operator import gt
-from sys import getrefcount
+from functools import lru_cache, partial
+from itertools import chain, compress, repeat
+from operator import attrgetter, gt
 from typing import Any
 
 from jitgrad import engine
@@ -16,7 +17,7 @@ from jitgrad.settings import Options, current_options
 from jitgrad.tensor.handle import MEGABYTE_BITS, Handle
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.outline import Outline, Variation
-from jitgrad.tensor.storing import Storing, plan_storing
+from jitgrad.tensor.storing import Storing, plan_storing, private_places
 from jitgrad.tensor.tokens import buffer_node
 
 PENDING_LIMIT = 256
@@ -24,16 +25,17 @@ PENDING_LIMIT = 256
 
 _VARIANTS = 32  # of one structure; a loop uses two or three
 _set_value = vars(UOp)["value"].__set__  # the slot itself, without the Python check of `UOp.__setattr__`
-_graph = Handle._graph
+_graph, _node_of = Handle._graph, attrgetter("_node")
+_set_node, _set_buffer = vars(Handle)["_node"].__set__, vars(Handle)["_buffer"].__set__
 
 
 def _references(outline: Outline) -> list[int]:
-    return [*map(getrefcount, outline.nodes + outline.buffers)]
+    return [*map(sys.getrefcount, outline.nodes + outline.buffers)]
 
 
 # What the counts are for a node and its buffer that nothing holds. They depend on the version of Python.
 _NODE_ALONE, _BUFFER_ALONE = _references(Outline(map(buffer_node, map(Buffer, [dtypes.bool], [()]))))
-_BUFFER_LISTS = 2  # that `_references` counts
+_BUFFER_LISTS = 2  # of those references, the ones from the outline's list and from the joined list
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,11 +63,18 @@ class _Plan:
         """Whether more than the graph, and one tensor for each root, refers to each node and then to each buffer."""
         if not self.limits:
             limits = [_NODE_ALONE + (place < outline.roots) for place in range(len(outline.nodes))]
-            for sources in outline.sources().values():
-                for source in sources:
-                    limits[source] += 1
+            sources = outline.sources()
+            for source in chain.from_iterable(sources.values()):
+                limits[source] += 1
+            for place in sources.keys() - private_places(outline, sources):
+                limits[place] = sys.maxsize
             self.limits = limits + [_BUFFER_ALONE] * len(outline.buffers)
         return tuple(map(gt, _references(outline), self.limits))
+
+    def is_unchanged(self, outline: Outline, held: tuple[bool, ...]) -> bool:
+        """Whether the nodes have the holders that they had. Another thread can reach the buffers only through them."""
+        count = len(outline.nodes)
+        return self.held(outline)[:count] == held[:count]
 
     def program(self, outline: Outline, held: tuple[bool, ...], may_overwrite: bool) -> _Program:
         varying, options = self.variation.observe(outline.scalars), current_options()
@@ -120,16 +129,22 @@ def compute(tensors: Sequence[Handle], may_overwrite: bool = True) -> None:
     for allocate in program.allocators:
         outputs.append(allocate())
         arguments.append(outputs[-1].address)
-    if not program.storing.updates:
+    storing, nodes = program.storing, outline.nodes
+    for number, param in storing.updates:
+        outputs.insert(number, outline.buffers[param])
+    buffers = outline.buffers + outputs
+    if not storing.updates:
         call(*arguments)
-        roots = _remember(outline, program.storing, outputs)
-        for tensor in pending:
-            if (node := tensor._node) is not None and node in roots:
-                tensor._settle(node, roots[node])
-    elif not _overwrite(
-        pending, outline, program.storing, outputs, lambda: held == plan.held(outline), call, arguments
-    ):
-        compute(pending, may_overwrite=False)
+    else:
+        values = [buffers[number] for number in storing.roots]
+        if not _overwrite(pending, outline, values, partial(plan.is_unchanged, outline, held), call, arguments):
+            return compute(pending, may_overwrite=False)
+    for place, number in storing.memos:
+        _set_value(nodes[place], buffers[number])
+    for tensor in pending:
+        node = tensor._node
+        if node is not None and (place := outline.places.get(node, outline.roots)) < outline.roots:
+            tensor._settle(node, buffers[storing.roots[place]])
 
 
 def _compile(outline: Outline, storing: Storing, varying: tuple[int, ...], options: Options) -> _Program:
@@ -146,45 +161,33 @@ def _nothing(*arguments: object) -> None:
     """The program of roots that are buffers already."""
 
 
-def _remember(outline: Outline, storing: Storing, outputs: list[Buffer]) -> dict[UOp | None, Buffer]:
-    """Leave the values with the nodes that others hold, and give those of the roots."""
-    for number, param in storing.updates:
-        outputs.insert(number, outline.buffers[param])
-    nodes, buffers = outline.nodes, outline.buffers + outputs
-    for place, number in storing.memos:
-        _set_value(nodes[place], buffers[number])
-    return dict(zip(nodes, map(buffers.__getitem__, storing.roots)))  # noqa: B905 (the roots come first)
-
-
 def _overwrite(
     tensors: list[Handle],
     outline: Outline,
-    storing: Storing,
-    outputs: list[Buffer],
+    values: list[Buffer],
     is_unshared: Callable[[], bool],
     call: Callable[..., object],
     arguments: list[Any],
 ) -> bool:
-    """Make a call that writes over inputs, while readers wait. False if another thread picked up the graph first."""
-    nodes = [_withhold(tensor) for tensor in tensors]
-    written = all(map(outline.places.__contains__, nodes)) and is_unshared()
+    """Make a call that writes over inputs, while readers wait. False if another thread picked up the graph first.
+
+    Taking the nodes from the tensors, and giving back nodes or buffers, each run as one loop of built-in functions,
+    which neither Ctrl-C nor another thread can break into.
+    """
+    taken: list[UOp] = []
+    taking = chain(map(_node_of, tensors), filter(None, map(_set_node, tensors, repeat(None))))
+    ending = undoing = map(_set_node, compress(tensors, taken), filter(None, taken))
     try:
-        if written:
+        taken += taking
+        if all(map(outline.places.__contains__, taken)) and is_unshared():
+            ending = map(_set_buffer, tensors, [values[outline.places[node]] for node in taken])
             call(*arguments)
     except Exception:  # raised before any write, whereas Ctrl-C arrives after all of them
-        written = False
+        ending = undoing
         raise
     finally:
-        roots = _remember(outline, storing, outputs) if written else {}
-        for tensor, node in zip(tensors, nodes, strict=True):
-            if tensor._node is None and tensor._buffer is None:
-                tensor._buffer, tensor._node = (roots[node], None) if written else (None, node)
-    return written
-
-
-def _withhold(tensor: Handle) -> UOp | None:
-    node, tensor._node = tensor._node, None
-    return node
+        list(ending)
+    return ending is not undoing
 
 
 def limit_pending(tensor: Handle) -> None:
@@ -195,7 +198,7 @@ def limit_pending(tensor: Handle) -> None:
     weight = 0
     for node in tensor._graph().toposort(lambda node: node.value is None or not node.tracked):
         weight += 1
-        if isinstance(node.arg, Buffer) and getrefcount(node.arg) <= _BUFFER_ALONE - _BUFFER_LISTS:
+        if isinstance(node.arg, Buffer) and sys.getrefcount(node.arg) <= _BUFFER_ALONE - _BUFFER_LISTS:
             weight += node.arg.nbytes >> MEGABYTE_BITS
     tensor._pending = weight
     if weight >= PENDING_LIMIT // 2:

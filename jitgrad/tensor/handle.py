@@ -81,7 +81,7 @@ class Handle:
         """Take `buffer` as the value of `node`, if that is still this tensor's."""
         token = History(node) if self._token is None and node.tracked else self._token
         if self._node is node:
-            self._buffer, self._node, self._token = buffer, None, token
+            self._token, self._buffer, self._node = token, buffer, None
 
     def _rebind(self, node: UOp, pending: int = 0) -> None:
         """Name another value. A leaf stays one, and forgets where the value came from."""

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from inspect import CO_VARARGS
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -17,10 +18,11 @@ from jitgrad.ir.uop import Origin
 from jitgrad.tensor.conversion import node_of
 from jitgrad.tensor.eager import PENDING_LIMIT, limit_pending
 from jitgrad.tensor.handle import Handle, operand_node
-from jitgrad.tensor.mode import EAGER, Mode, current_mode
+from jitgrad.tensor.mode import EAGER, current_mode
 from jitgrad.tensor.scalars import RuntimeScalar, default_dtype, derive, pin, scalar_node, weak_kind
 
 if TYPE_CHECKING:
+    from jitgrad.tensor.scopes import Scope
     from jitgrad.tensor.tensor import Tensor
 
 Converter = Callable[[Any], Any]
@@ -123,13 +125,6 @@ def _scalar_operand(scalar: RuntimeScalar, names: list[str], values: list[Any]) 
     return scalar_node(scalar, dtype) or pin(scalar)
 
 
-def user_line() -> Origin:
-    frame = sys._getframe(2)
-    while (file := frame.f_code.co_filename).startswith(_PACKAGE) and frame.f_back is not None:
-        frame = frame.f_back
-    return _new_tuple(Origin, (file, frame.f_lineno))
-
-
 def _stamp_all(node: UOp, origin: Origin) -> None:
     pending = [node]
     for node in pending:
@@ -138,14 +133,16 @@ def _stamp_all(node: UOp, origin: Origin) -> None:
             pending += node.src
 
 
-def _wrapped(node: UOp, pending: int, mode: Mode, origin: Origin) -> Tensor:
+def _wrapped(node: UOp, pending: int, scope: Scope | None) -> Tensor:
+    """A result of a lifted function, with the user's line."""
     tensor = _new(Handle.tensor_type)
-    tensor._node, tensor._scope, tensor._pending = node, mode.scope, pending
+    tensor._node, tensor._scope, tensor._pending = node, scope, pending
     tensor._buffer = tensor._token = tensor._grad = None
-    if mode.scope is not None:
-        _stamp_all(node, origin)
-    elif node.origin is None:
-        _set_origin(node, origin)
+    if node.origin is None:
+        frame = sys._getframe(2)
+        while (file := frame.f_code.co_filename).startswith(_PACKAGE) and frame.f_back is not None:
+            frame = frame.f_back
+        (_set_origin if scope is None else _stamp_all)(node, _new_tuple(Origin, (file, frame.f_lineno)))
     return tensor
 
 
@@ -159,9 +156,8 @@ def lift(function: Callable[..., Any]) -> Callable[..., Any]:
     """Parameters annotated `UOp` take tensors or host data, and those annotated `Operand` scalars as well."""
     signature = _Signature(function)
     # The types that each positional parameter takes as they are.
-    plain: list[tuple[type, ...]] = [
-        () if converter is _key else (type(None),) if converter in (node_of, _tensor, _tensors) else (float, int, bool)
-        for converter in (signature.converters.get(name) for name in signature.names)
+    plain = [
+        () if signature.converters.get(name) in (node_of, _tensor) else (float, int, bool) for name in signature.names
     ]
     direct = len(plain) if not {_key, _tensors}.intersection(signature.converters.values()) else -1
 
@@ -176,16 +172,16 @@ def lift(function: Callable[..., Any]) -> Callable[..., Any]:
                     node = arg._node
                     operands.append(node if node is not None and node.value is None else arg._graph())
                     pending += arg._pending
-                elif type(arg) in plain[len(operands)] and arg is not None:
+                elif type(arg) in plain[len(operands)]:
                     operands.append(arg)
                 else:
                     break
         if len(operands) < len(args) or (kwargs and not _are_simple(kwargs, signature)):
             operands, kwargs, pending = signature.convert(args, kwargs)
-        result = function(*operands, **kwargs)
+        result = function(*operands, **kwargs) if kwargs else function(*operands)
         if type(result) is not UOp:
-            return type(result)(_wrapped(each, pending + 1, mode, user_line()) for each in result)
-        tensor = _wrapped(result, pending + 1, mode, user_line())
+            return type(result)(map(_wrapped, result, repeat(pending + 1), repeat(mode.scope)))
+        tensor = _wrapped(result, pending + 1, mode.scope)
         if pending >= PENDING_LIMIT and mode.scope is None:
             operands = result = node = None  # type: ignore[assignment]  # or they would count as held by the user
             limit_pending(tensor)

@@ -18,7 +18,7 @@ from jitgrad.tensor.scopes import Scope, stand_in
 from jitgrad.tensor.tokens import buffer_node
 
 NUMBERS = (int, float, np.integer, np.floating)
-_VALUES = (bool, int, str, bytes, range, slice, frozenset, np.dtype, np.integer, np.bool_)
+_VALUES = (bool, int, complex, str, bytes, range, slice, frozenset, np.dtype, np.integer, np.bool_)
 
 
 def is_number(value: object) -> bool:

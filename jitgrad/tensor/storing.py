@@ -32,21 +32,28 @@ class Storing:
     """The places of the nodes that remember their value, each with its buffer."""
 
 
+def private_places(outline: Outline, sources: dict[int, list[int]]) -> set[int]:
+    """The nodes over a buffer or a marker. The others may be part of a cached Function too, where no value must linger
+    and whose hold on them means nothing."""
+    private = set(outline.inputs)
+    for place, below in sources.items():
+        if outline.nodes[place].op in MARKERS or not private.isdisjoint(below):
+            private.add(place)
+    return private
+
+
 def plan_storing(outline: Outline, held: Sequence[bool], may_overwrite: bool) -> Storing:
     """`held` says of each node, and then of each input's buffer, whether anything outside the graph can see it."""
     nodes, sources = outline.nodes, outline.sources()
     numbers = {place: number for number, place in enumerate(outline.inputs)}
     plain: dict[int, int] = {}
     cheap: set[int] = set()
-    # A node over neither buffer nor marker may also be part of a cached Function, where a value must not linger.
-    private: set[int] = set()
+    private = private_places(outline, sources)
     for place, below in sources.items():
         op = nodes[place].op
         plain[place] = plain[below[0]] if op in MARKERS and below else place
         if place in numbers or (op in _VIEWS and cheap.issuperset(below)):
             cheap.add(place)
-        if place in numbers or op in MARKERS or not private.isdisjoint(below):
-            private.add(place)
 
     roots = range(outline.roots)
     markers = [place for place in sources if nodes[place].op in MARKERS]
@@ -54,17 +61,18 @@ def plan_storing(outline: Outline, held: Sequence[bool], may_overwrite: bool) ->
     kept = [
         place
         for place in range(outline.roots, len(nodes))
-        if held[place] and place in private and place not in cheap and 0 < _bytes(nodes[place]) <= limit
+        if held[place] and place not in cheap and 0 < _bytes(nodes[place]) <= limit
     ]
     results = tuple(dict.fromkeys(plain[place] for place in (*roots, *kept) if plain[place] not in numbers))
     numbers |= {place: len(outline.inputs) + number for number, place in enumerate(results)}
     wanted = [plain[root] for root in roots]
-    return Storing(
-        results,
-        _updates(outline, sources, held, results, wanted) if may_overwrite and not outline.may_be_interrupted() else (),
-        tuple(numbers[place] for place in wanted),
-        tuple((place, numbers[plain[place]]) for place in (*roots, *kept) if place in private and place not in cheap),
-    )
+    in_place = may_overwrite and not outline.may_be_interrupted()
+    updates = _updates(outline, sources, held, results, wanted) if in_place else ()
+    # A node over a buffer that is written over will mean something else, so it must remember nothing. Nobody holds it.
+    worthwhile = private - cheap
+    remembering = [place for place in (*roots, *kept) if place in worthwhile and (held[place] or not updates)]
+    memos = tuple((place, numbers[plain[place]]) for place in remembering)
+    return Storing(results, updates, tuple(numbers[place] for place in wanted), memos)
 
 
 def _updates(

@@ -16,7 +16,7 @@ from jitgrad.errors import TracingError
 from jitgrad.ir import UOp
 from jitgrad.tensor import gradients
 from jitgrad.tensor.conversion import check_device, shared_array, value_of
-from jitgrad.tensor.eager import buffers_of, realize
+from jitgrad.tensor.eager import PENDING_LIMIT, buffers_of, realize
 from jitgrad.tensor.handle import Handle, detached, reforms, wrap
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.operators import Operators
@@ -37,6 +37,8 @@ class Tensor(Operators):
         if isinstance(data, Handle):
             assert isinstance(value, UOp)
             self._rebind(detached(value), data._pending + 1)
+        elif isinstance(value, UOp):
+            self._pending = PENDING_LIMIT  # unknown, so the next operation counts
         if requires_grad:
             self.requires_grad = True
 

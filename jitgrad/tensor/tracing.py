@@ -7,6 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar, overload
 from weakref import WeakKeyDictionary, ref
 
@@ -159,7 +160,7 @@ def trace_function(
 ) -> tuple[Function, tuple[tuple[int, int], ...], frozenset[int]]:
     """The function, updates and constants that `jit` would compile for this call. No state is left changed."""
     experience = Experience()
-    if function in _caches and (cache := _caches[function]()) is not None:
+    if isinstance(function, FunctionType) and function in _caches and (cache := _caches[function]()) is not None:
         function, experience = cache.function, cache.experience.borrowed()
     traced, _ = trace(function, tuple(args), dict(kwargs), experience)
     try:

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import threading
 import types
 from collections import deque
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import jitgrad as jg
-from jitgrad import Tensor
+from jitgrad import Tensor, nn
 from jitgrad.tensor import runtime_scalar
 
 SCALE = 1.0
@@ -82,6 +83,11 @@ def in_namespace():
     return lambda x: x * getattr(settings, name), lambda value: setattr(settings, name, value)
 
 
+def in_thread_local():
+    local = threading.local()
+    return lambda x: x * local.factor, lambda value: setattr(local, "factor", value)
+
+
 def in_containers():
     tree = {"a": [deque()]}
     return lambda x: x * tree["a"][0][0][1], lambda value: tree["a"].__setitem__(0, deque([(0, value)]))
@@ -104,7 +110,7 @@ def in_decorated():
 
 PLACES = [
     *(in_cell, in_global, in_attribute, in_class, in_slot, in_module, in_namespace, in_containers, in_long_list),
-    *(in_default_and_partial, in_decorated),
+    *(in_default_and_partial, in_decorated, in_thread_local),
 ]
 
 
@@ -120,7 +126,7 @@ def test_state_is_guarded_and_settles(place, kind):
     assert len(traces) <= 3
 
 
-def test_modes_methods_and_shadowing():
+def test_attributes_may_come_and_go():
     model = Model()
     f = jg.jit(lambda x: model(x) + (10 if hasattr(model, "extra") else 0))
     x = Tensor(1.0)
@@ -131,6 +137,29 @@ def test_modes_methods_and_shadowing():
     assert f(x).item() == 12
     del model.extra, model.factor
     assert f(x).item() == 1
+
+
+def test_modules_are_guarded():
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.Dropout(1.0)), Tensor([1.0, 2.0])
+    f = jg.jit(model)
+    changes = (
+        model.train,
+        model.eval,
+        lambda: setattr(model[0], "weight", nn.Parameter(jg.ones(2, 2))),
+        lambda: model.append(nn.Tanh()),
+        model.train,
+    )
+    for change in changes:
+        change()
+        assert f(x).tolist() == pytest.approx(model(x).tolist())
+
+
+def test_functions_as_arguments_take_turns():
+    traces = []
+    f = jg.jit(lambda g, x: (traces.append(None), g(x))[1])
+    functions = (jg.negative, abs, nn.ReLU(), nn.Identity())
+    assert [f(g, Tensor(-1.0)).item() for g in functions * 2] == [1, 1, 0, -1] * 2
+    assert len(traces) == len(functions)
 
 
 def test_sets_are_guarded():

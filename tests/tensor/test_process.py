@@ -1,10 +1,12 @@
 """Threads, forks, Ctrl-C and memory."""
 
+import contextlib
 import gc
 import os
 import signal
 import sys
 import threading
+import time
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -140,3 +142,25 @@ def test_repeated_calls_take_no_more_memory():
         assert -run(500) + run(1000) < 20_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("run", [lambda function: function, jg.jit], ids=["eager", "jit"])
+def test_ctrl_c_never_leaves_a_write_half_done(run):
+    x = jg.zeros(2, jg.int64)
+    step = run(lambda: x.assign(x + 1).realize() is None)
+    step(), step()
+    steps, previous = 2, signal.signal(signal.SIGALRM, signal.default_int_handler)
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None  # a finalizer swallows Ctrl-C
+    try:
+        for attempt in range(300):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 2e-5 + attempt * 1e-7)
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    step()
+                    steps += 1
+                time.sleep(1e-4)
+            assert x.tolist() in ([steps] * 2, [steps + 1] * 2)
+            steps = x.tolist()[0]
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+        sys.unraisablehook = hook

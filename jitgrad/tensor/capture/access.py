@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -102,7 +103,7 @@ def container_access(value: object) -> Access | None:
 def attribute_accesses(value: object) -> list[Access]:
     """How an instance keeps its attributes."""
     kind = type(value)
-    has_dict = kind.__dictoffset__ != 0 or any("__dict__" in vars(cls) for cls in kind.__mro__)
+    has_dict = kind.__dictoffset__ != 0 or issubclass(kind, threading.local)
     has_slots = kind is MethodType or any(vars(cls).get("__slots__") for cls in kind.__mro__)
     return [access for access, present in ((ATTRIBUTES, has_dict), (SLOTS, has_slots)) if present]
 

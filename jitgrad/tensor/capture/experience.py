@@ -27,7 +27,8 @@ class Experience:
         """By `id`, the tensors that change too often to be worth preparing."""
         self.variation = lru_cache(maxsize=_STRUCTURES)(lambda _structure: Variation())
         """For each structure of graph, which constants have changed from trace to trace."""
-        self._last: dict[int, Any] = {}
+        self._last: dict[int, tuple[Any, int | None]] = {}
+        """What each site held: a plain value, or else the `id` of an object."""
         self._checksums: dict[int, int] = {}
 
     def compare(self, state: State) -> bool:
@@ -35,13 +36,14 @@ class Experience:
         last, self._last, outdated = self._last, {}, False
         for holder, key, value in state.slots():
             site = holder.site(key)
-            mark = self._last[site] = (value,) if is_atom(value) else (None, id(value))
-            if site not in self.volatile and site in last and not all(map(same, (*mark, 0), (*last[site], 0))):
+            now = self._last[site] = (value, None) if is_atom(value) else (None, id(value))
+            if site not in self.volatile and site in last and not all(map(same, now, last[site])):
                 self.volatile.add(site)
-                outdated |= len(last[site]) > 1 and not holder.found.argument
+                outdated |= last[site][1] is not None and not holder.found.passed
+        # Arguments take turns, so there only the same array with other contents is news.
         checksums = self._checksums
-        self._checksums = {found.site: zlib.crc32(contents) for found, contents in state.arrays}
-        return outdated or any(checksums.get(site, now) != now for site, now in self._checksums.items())
+        self._checksums = {id(x.value) if x.passed else x.site: zlib.crc32(contents) for x, contents in state.arrays}
+        return outdated or any(checksums.get(place, now) != now for place, now in self._checksums.items())
 
     def borrowed(self) -> Experience:
         """A copy that may learn without this one doing so."""

@@ -45,8 +45,10 @@ class Found:
     value: Any
     site: int
     """Stands for the path by which it was first reached, so that two walks can be compared."""
+    passed: bool
+    """Whether that path starts at the arguments."""
     argument: bool
-    """Whether only containers and records lie between it and the arguments."""
+    """Whether it does, and has only containers and records on it."""
     holders: list[Holder] = field(default_factory=list)
     parts: list[Found] = field(default_factory=list)
     """What it refers to for good."""
@@ -100,8 +102,8 @@ class State:
         self._constructed: set[int] = set()
         self._authors: dict[type, Author] = {}
         self._unexplored: list[Found] = []
-        self.call = self._meet([args, kwargs], 0, argument=True)
-        self.function = self._meet(function, 1)
+        self.call = self._meet([args, kwargs], 0, passed=True, argument=True)
+        self.function = self._meet(function, 1, passed=False)
         # Each piece of code may name attributes of objects met before it, so go round until nothing is new.
         while self._unexplored:
             for found in self._unexplored:
@@ -121,8 +123,8 @@ class State:
 
     def is_log(self, found: Found) -> bool:
         """Whether it is a list that the code only ever appends to."""
-        names = [holder.label or key for holder, key in found.parents]
-        only_appended = (type(name) is str and name in self.usage.appended - self.usage.read for name in names)
+        usage, names = self.usage, [holder.label or key for holder, key in found.parents]
+        only_appended = (type(name) is str and name in usage.appended and name not in usage.read for name in names)
         return ways.container_access(found.value) is ways.ELEMENTS and bool(names) and all(only_appended)
 
     def plant(self, holder: Holder, key: Any, value: Any) -> None:
@@ -152,16 +154,16 @@ class State:
             if not array.dtype.hasobject and not holds(array, contents):
                 array[...] = np.frombuffer(contents, array.dtype).reshape(array.shape)
 
-    def _meet(self, value: Any, site: int, argument: bool = False) -> Found:
+    def _meet(self, value: Any, site: int, passed: bool, argument: bool = False) -> Found:
         if (found := self.found.get(id(value))) is None:
-            found = self.found[id(value)] = Found(value, site, argument and is_data(value), working=value)
+            found = self.found[id(value)] = Found(value, site, passed, argument and is_data(value), working=value)
             self._unexplored.append(found)
         return found
 
     def _link(self, found: Found, name: str, part: Any) -> Found | None:
         if is_atom(part):
             return None
-        found.parts.append(self._meet(part, hash((found.site, name))))
+        found.parts.append(self._meet(part, hash((found.site, name)), found.passed))
         return found.parts[-1]
 
     def _hold(self, found: Found, access: Access, wants: Callable[[Any, Any], bool] | None, **more: Any) -> None:
@@ -178,7 +180,8 @@ class State:
                     self._link(holder.found, f"key {len(holder.watched)}", key)
                 if is_atom(value) or (holder.found.argument and isinstance(value, np.ndarray)):
                     continue
-                self._meet(value, holder.site(key), holder.found.argument).parents.append((holder, key))
+                found = self._meet(value, holder.site(key), holder.found.passed, holder.found.argument)
+                found.parents.append((holder, key))
                 if isinstance(value, type) and holder.label != "__class__":
                     self._constructed.add(id(value))
 
@@ -284,11 +287,12 @@ class State:
     def _is_named(self, key: Any, value: Any) -> bool:
         if type(key) is str and key.startswith("__") and key.endswith("__"):
             return key == "__wrapped__"
-        return self.usage.reflective or key in self.usage.words
+        return self.usage.reflective or key in self.user_words
 
     def _is_named_or_member(self, key: Any, value: Any) -> bool:
-        """A Module finds its tensors and its children by their types."""
-        return self._is_named(key, value) or isinstance(value, Handle) or self._is_own(type(value))
+        """jitgrad's code reads these attributes too, and a Module finds its tensors and children by their types."""
+        named = key in self.usage.words or self._is_named(key, value)
+        return named or isinstance(value, Handle) or self._is_own(type(value))
 
 
 def is_data(value: object) -> bool:
