@@ -4,6 +4,7 @@ python examples/canny.py --input photo.jpg --output-dir edges
 """
 
 import argparse
+import contextlib
 import math
 from pathlib import Path
 
@@ -16,13 +17,13 @@ import jitgrad.nn.functional as F
 
 LUMINANCE = np.float32([0.2125, 0.7154, 0.0721])  # of red, green and blue, as scikit-image weighs them
 WORD_BITS = 32
+STEPS_A_PASS = 8  # enough that the rest of a pass costs little, and few enough to compile quickly
 
 
-def neighbours(image, mode="constant"):
-    """A function `at(down, right)`: every pixel's neighbour at that offset. `mode` says what lies beyond the border."""
+def neighbours(image):
+    """A function `at(down, right)`: the neighbour at that offset of every pixel that is not on the border."""
     height, width = image.shape
-    padded = jg.pad(image, 1, mode=mode)
-    return lambda down, right: padded[1 + down : 1 + down + height, 1 + right : 1 + right + width]
+    return lambda down, right: image[1 + down : height - 1 + down, 1 + right : width - 1 + right]
 
 
 def blur(image, sigma):
@@ -44,7 +45,7 @@ def blur(image, sigma):
 
 def sobel(image):
     """The slopes downwards and to the right. A sharp step from 0 to 1 has slope 4."""
-    at = neighbours(image, "edge")
+    at = neighbours(jg.pad(image, 1, mode="edge"))
     down = (at(1, -1) - at(-1, -1)) + 2 * (at(1, 0) - at(-1, 0)) + (at(1, 1) - at(-1, 1))
     right = (at(-1, 1) - at(-1, -1)) + 2 * (at(0, 1) - at(0, -1)) + (at(1, 1) - at(1, -1))
     return down, right
@@ -52,7 +53,9 @@ def sobel(image):
 
 def thin(strength, down, right):
     """Keep the strength where it peaks across the edge, and make it 0 elsewhere and on the border."""
-    at = neighbours(strength)
+    if min(strength.shape) < 3:
+        return jg.zeros_like(strength)
+    at, down, right = neighbours(strength), down[1:-1, 1:-1], right[1:-1, 1:-1]
     steep, main_diagonal = abs(down) > abs(right), (down > 0) == (right > 0)
     slant = jg.minimum(abs(down), abs(right)) / jg.maximum(abs(down), abs(right))
 
@@ -61,16 +64,16 @@ def thin(strength, down, right):
         corner = jg.where(main_diagonal, at(sign, sign), jg.where(steep, at(sign, -sign), at(-sign, sign)))
         return corner * slant + side * (1 - slant)
 
-    rows, columns = (jg.arange(extent) for extent in strength.shape)
-    inside = ((rows > 0) & (rows < len(rows) - 1))[:, None] & (columns > 0) & (columns < len(columns) - 1)
-    return jg.where(inside & (one_step(1) <= strength) & (one_step(-1) <= strength), strength, 0)
+    here = at(0, 0)
+    return jg.pad(jg.where((one_step(1) <= here) & (one_step(-1) <= here), here, 0), 1)
 
 
 def hysteresis(thinned, low, high):
     """The pixels that reach `low` and are joined, through others that do, to one that reaches `high`.
 
-    Edges grow by a pixel a pass, and a photograph can need hundreds of passes. So the loop works on one bit a pixel,
-    with 32 rows to a word: a 1080p picture is then 260 KB, stays in the cache, and is swept 256 pixels at a time.
+    Edges grow by a pixel a step, and a photograph can need hundreds of steps. So they are kept as one bit a pixel, in
+    bands of 32 rows to a word: a 1080p picture is then 260 KB, which stays in the cache. Each pass of the loop carries
+    edges over into the bands above and below, and then takes several steps within the bands.
     """
     height, width = thinned.shape
     bits = (1 << jg.arange(WORD_BITS, dtype=jg.uint32))[:, None]
@@ -79,11 +82,16 @@ def hysteresis(thinned, low, high):
         jg.where((bands >= limit) & (bands > 0), bits, 0).sum(axis=1, dtype=jg.uint32) for limit in (low, high)
     )
 
+    def widened(words, down):
+        at = neighbours(jg.pad(words, 1))
+        return at(down, -1) | at(down, 0) | at(down, 1)
+
     def grow(state):
         edges, _ = state
-        at = neighbours(edges)
-        above, level, below = (at(down, -1) | at(down, 0) | at(down, 1) for down in (-1, 0, 1))
-        grown = weak & (level | level << 1 | level >> 1 | above >> WORD_BITS - 1 | below << WORD_BITS - 1)
+        grown = edges | weak & (widened(edges, -1) >> (WORD_BITS - 1) | widened(edges, 1) << (WORD_BITS - 1))
+        for _ in range(STEPS_A_PASS):
+            wide = widened(grown, 0)
+            grown = weak & (wide | wide << 1 | wide >> 1)
         return grown, jg.any(grown != edges)
 
     edges, _ = jg.while_loop(lambda state: state[1], grow, (strong, jg.asarray(True)))
@@ -119,9 +127,10 @@ def to_grey(picture):
 
 
 def non_negative(text):
-    if not 0 <= float(text) < math.inf:
-        raise ValueError(text)
-    return float(text)
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number from 0 up, not {text!r}")
 
 
 class Parser(argparse.ArgumentParser):

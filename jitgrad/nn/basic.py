@@ -10,6 +10,7 @@ from jitgrad.nn import init
 from jitgrad.nn.layer import Layer, check_counts
 from jitgrad.nn.parameter import Parameter, filled
 from jitgrad.tensor import Tensor, no_grad
+from jitgrad.tensor.functions import flatten
 
 
 class Identity(Layer):
@@ -31,7 +32,7 @@ class Flatten(Layer):
         self.end_dim = end_dim
 
     def forward(self, input: Tensor) -> Tensor:
-        return input.flatten(self.start_dim, self.end_dim)
+        return flatten(input, self.start_dim, self.end_dim)
 
 
 class Linear(Layer):

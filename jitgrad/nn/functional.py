@@ -54,7 +54,7 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge",
 
 
 def _delivered(result: Tensor, input: Tensor, inplace: bool) -> Tensor:
-    return input.assign(result) if inplace else result
+    return input.assign(result) if inplace and isinstance(input, Tensor) else result  # arrays are only read
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -101,7 +101,7 @@ def batch_norm(
     """Each channel (axis 1) normalized. Training uses the batch's statistics, and moves the running ones to them."""
     if (running_mean is None) != (running_var is None):
         raise ValueError("batch_norm: give both running_mean and running_var, or neither")
-    result: Tensor = _batch_norm(input, running_mean, running_var, weight, bias, training, eps)
+    result = _batch_norm(input, running_mean, running_var, weight, bias, training, eps)
     if training and running_mean is not None and running_var is not None and input.size:
         with no_grad():
             mean, variance = _running_statistics(input, running_mean, running_var, momentum)
@@ -122,8 +122,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`softmax(query @ key.mT * scale) @ value`. A boolean mask says which keys a query sees; a float one is added."""
     random = draw() if dropout_p else None
-    result: Tensor = _attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, draw=random)
-    return result
+    return _attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, draw=random)
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
@@ -135,9 +134,8 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     if value and mode != "constant":
         raise ValueError(f"pad: mode {mode!r} takes no value")
     widths = [(0, 0)] * (input.ndim - len(pad) // 2) + list(zip(pad[-2::-2], pad[::-2], strict=True))
-    kept = [slice(max(-before, 0), n + min(after, 0)) for (before, after), n in zip(widths, input.shape, strict=True)]
-    if any(span.start > span.stop for span in kept):
+    if any(n + before + after < 0 for (before, after), n in zip(widths, input.shape, strict=True)):
         raise ValueError(f"pad: {pad} crops more than there is of shape {input.shape}")
     borders = [(max(before, 0), max(after, 0)) for before, after in widths]
-    result: Tensor = _pad(input[tuple(kept)], borders, _PAD_MODES[mode], 0 if value is None else value)
-    return result
+    padded = _pad(input, borders, _PAD_MODES[mode], 0 if value is None else value)
+    return padded[tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths)]

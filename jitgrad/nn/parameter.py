@@ -19,6 +19,7 @@ class Parameter(Tensor):
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         super().__init__(data, requires_grad=requires_grad)
+        self.realize()
 
 
 def filled(shape: Sequence[int], value: float, dtype: DType | None = None, device: str | None = None) -> Tensor:

@@ -10,6 +10,8 @@ from jitgrad.tensor import Tensor, runtime_scalar
 
 
 class Adam(Optimizer):
+    """`weight_decay` adds to the gradient. With `amsgrad`, the divisor is the largest second moment so far."""
+
     non_negative = ("lr", "eps", "weight_decay")
     decoupled: ClassVar[bool] = False
 
@@ -63,6 +65,8 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
+    """`weight_decay` shrinks the parameter itself, by that times `lr`."""
+
     decoupled = True
 
     def __init__(

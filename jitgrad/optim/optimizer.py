@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
-from jitgrad.ir import DType, dtypes
+from jitgrad.ir import DType, Ops, dtypes
 from jitgrad.nn.parameter import clear_gradients, filled
 from jitgrad.optim.counts import StepCounts
 from jitgrad.tensor import Tensor, enable_grad, no_grad, realize, runtime_scalar
@@ -30,7 +30,7 @@ class Optimizer:
         self._counts: list[StepCounts] = []
         if isinstance(params, Tensor):
             raise TypeError(f"{type(self).__name__}: params must be an iterable of tensors or of dicts, not one tensor")
-        listed: list[Any] = list(params)
+        listed: list[Any] = _ordered(type(self).__name__, params)
         if not listed:
             raise ValueError(f"{type(self).__name__}: got an empty parameter list")
         for group in listed if isinstance(listed[0], dict) else [{"params": listed}]:
@@ -41,14 +41,14 @@ class Optimizer:
         return ()
 
     def rule(self, group: Group, count: Tensor, dtype: DType) -> Rule:
-        """The update, in `dtype`, of the group's parameters for which this is step number `count`, from 1."""
+        """The update, in `dtype`, of the group's parameters whose state has had `count` updates with this one."""
         raise NotImplementedError(f"{type(self).__name__} defines neither rule nor step")
 
     def check(self, group: Group) -> None:
         """Raise if the group's settings make no sense."""
         for name in self.non_negative:
-            if not group[name] >= 0:
-                raise ValueError(f"{type(self).__name__}: {name} must not be negative, got {group[name]}")
+            if isinstance(group[name], str | None) or not group[name] >= 0:
+                raise ValueError(f"{type(self).__name__}: {name} must be a number from 0 up, not {group[name]!r}")
 
     def add_param_group(self, param_group: Group) -> None:
         """Add parameters with settings of their own. Those that the group lacks come from the constructor."""
@@ -56,13 +56,13 @@ class Optimizer:
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TypeError(f"{name}: a parameter group must be a dict with the key 'params'")
         given = param_group["params"]
-        if isinstance(given, set):
-            raise TypeError(f"{name}: parameters must come in a fixed order, which a set does not have")
-        params = [given] if isinstance(given, Tensor) else list(given)
+        params = [given] if isinstance(given, Tensor) else _ordered(name, given)
         for param in params:
             if not isinstance(param, Tensor) or not param.dtype.is_float:
                 found = f"a tensor of {param.dtype}" if isinstance(param, Tensor) else type(param).__name__
                 raise TypeError(f"{name}: can only optimize floating-point tensors, not {found}")
+            if param.requires_grad and param.uop.op is not Ops.LEAF:
+                raise ValueError(f"{name}: a tensor computed from others gets no gradient; wrap it in nn.Parameter")
         if len(set(params)) < len(params) or any(param in self.state for param in params):
             raise ValueError(f"{name}: a parameter is listed more than once")
         group = self.defaults | param_group | {"params": params}
@@ -134,7 +134,7 @@ class Optimizer:
         if not any(moving):
             return []
         self._complete_state(group, [param for param in group["params"] if param.grad is not None])
-        steps = counts.advance(moving)
+        steps = counts.advance(moving) if self.state_names(group) else dict.fromkeys(counts.leaders, Tensor(0))
         rules: dict[tuple[int, DType], Rule] = {}
         changed = [counts.counts]
         for param, leader in zip(group["params"], counts.leaders, strict=True):
@@ -156,6 +156,12 @@ def setting(group: Group, name: str) -> Tensor:
 def with_decay(gradient: Tensor, value: Tensor, decay: Tensor) -> Tensor:
     """The gradient with that of an L2 penalty. Where there is none, an infinite value must not make it NaN."""
     return decay.equal(0).where(gradient, gradient + decay * value)
+
+
+def _ordered(name: str, params: Iterable[Any]) -> list[Any]:
+    if isinstance(params, set):  # saved state is matched to parameters by their places
+        raise TypeError(f"{name}: parameters must come in a fixed order, which a set does not have")
+    return list(params)
 
 
 def _working_dtype(param: Tensor) -> DType:

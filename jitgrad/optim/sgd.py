@@ -8,6 +8,8 @@ from jitgrad.tensor import Tensor, runtime_scalar
 
 
 class SGD(Optimizer):
+    """Keeps a `momentum_buffer` for each parameter, unless `momentum` is 0."""
+
     non_negative = ("lr", "momentum", "weight_decay")
 
     def __init__(

@@ -1,0 +1,254 @@
+"""Each layer against NumPy, with settings away from their defaults."""
+
+import math
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.testing import assert_array_equal
+
+import jitgrad as jg
+import jitgrad.nn.functional as F
+from jitgrad import Tensor, nn
+
+eager_and_jit = pytest.mark.parametrize("transform", [lambda function: function, jg.jit], ids=["eager", "jit"])
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def assert_close(tensor, expected):
+    assert tensor.shape == np.shape(expected)
+    np.testing.assert_allclose(tensor.numpy(), expected, rtol=1e-5, atol=1e-5)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def log_softmax(x, axis):
+    return x - np.log(np.exp(x).sum(axis, keepdims=True))
+
+
+ACTIVATIONS = [
+    (nn.Identity(3, unused=1), lambda x: x),
+    (nn.Flatten(), lambda x: x.reshape(2, 12)),
+    (nn.Flatten(0, 1), lambda x: x.reshape(6, 4)),
+    (nn.ReLU(), lambda x: x.clip(0)),
+    (nn.ReLU6(), lambda x: x.clip(0, 6)),
+    (nn.Hardtanh(-2, 0.5), lambda x: x.clip(-2, 0.5)),
+    (nn.LeakyReLU(0.2), lambda x: np.where(x > 0, x, 0.2 * x)),
+    (nn.ELU(2.0), lambda x: np.where(x > 0, x, 2 * np.expm1(x))),
+    (nn.GELU(), lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2),
+    (nn.GELU("tanh"), lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2),
+    (nn.SiLU(), lambda x: x * sigmoid(x)),
+    (nn.Sigmoid(), sigmoid),
+    (nn.Tanh(), np.tanh),
+    (nn.Softplus(2, 1), lambda x: np.where(2 * x > 1, x, np.log1p(np.exp(2 * x)) / 2)),
+    (nn.Softmax(1), lambda x: np.exp(log_softmax(x, 1))),
+    (nn.LogSoftmax(), lambda x: log_softmax(x, 0)),
+]
+
+
+@pytest.mark.parametrize(("layer", "reference"), ACTIVATIONS, ids=[repr(layer) for layer, _ in ACTIVATIONS])
+def test_layers_without_state(layer, reference):
+    x = 5 * normal(2, 3, 4)
+    assert_close(layer(Tensor(x)), reference(x.astype(float)))
+
+
+@eager_and_jit
+def test_an_activation_in_place_changes_its_input_and_keeps_the_gradient(transform):
+    x = Tensor([-1.0, 2.0], requires_grad=True)
+
+    @transform
+    def run():
+        y = x * 3
+        assert nn.ReLU(inplace=True)(y) is y
+        y.sum().backward()
+        return y
+
+    assert (run().tolist(), x.grad.tolist()) == ([0, 6], [0, 3])
+
+
+def test_the_first_layer_takes_an_array():
+    x = normal(2, 3, 4)
+    assert_close(nn.Flatten()(x), x.reshape(2, 12))
+    assert_close(nn.ReLU(inplace=True)(x), x.clip(0))
+
+
+def test_losses():
+    x, y, weight, labels = normal(4, 3), sigmoid(normal(4, 3, seed=1)), np.float32([1, 2, 3]), np.array([2, 0, 1, 1])
+    logs, p, gap = log_softmax(x, 1), sigmoid(x), abs(x - y)
+    picked = -logs[range(4), labels]
+    assert_close(nn.CrossEntropyLoss()(x, labels), picked.mean())
+    assert_close(nn.CrossEntropyLoss(Tensor(weight))(x, labels), np.average(picked, weights=weight[labels]))
+    smoothed = nn.CrossEntropyLoss(ignore_index=0, reduction="none", label_smoothing=0.2)
+    assert_close(smoothed(x, labels), (0.8 * picked - 0.2 * logs.mean(1)) * (labels != 0))
+    assert_close(nn.NLLLoss(ignore_index=1, reduction="sum")(logs, labels), picked[:2].sum())
+    assert_close(nn.MSELoss(reduction="sum")(x, y), (gap**2).sum())
+    assert_close(nn.L1Loss()(x, y), gap.mean())
+    assert_close(nn.SmoothL1Loss(beta=0.5)(x, y), np.where(gap < 0.5, gap**2, gap - 0.25).mean())
+    assert_close(nn.BCELoss(Tensor(weight))(p, y), -(weight * (y * np.log(p) + (1 - y) * np.log1p(-p))).mean())
+    from_logits = nn.BCEWithLogitsLoss(pos_weight=Tensor(weight))
+    assert_close(from_logits(x, y), -(weight * y * np.log(p) + (1 - y) * np.log1p(-p)).mean())
+    assert list(from_logits.state_dict()) == ["pos_weight"]
+
+
+def test_linear_and_its_gradients():
+    layer, x, seed = nn.Linear(5, 3), normal(2, 4, 5), normal(2, 4, 3)
+    y = layer(Tensor(x))
+    assert_close(y, x @ layer.weight.numpy().T + layer.bias.numpy())
+    y.backward(Tensor(seed))
+    assert_close(layer.weight.grad, np.einsum("bno,bni->oi", seed, x))
+    assert_close(layer.bias.grad, seed.sum((0, 1)))
+
+
+def test_embedding_leaves_the_padding_row_alone():
+    layer, indices = nn.Embedding(4, 3, padding_idx=-1), np.array([[0, 3], [0, 2]])
+    table, rows = layer.weight.numpy(), layer(Tensor(indices))
+    assert table[:3].all() and not table[3].any()
+    assert_close(rows, table[indices])
+    rows.sum().backward()
+    assert layer.weight.grad.numpy()[:, 0].tolist() == [2, 0, 1, 0]
+
+
+def correlate(padded, weight, stride=(1, 1), dilation=(1, 1), groups=1):
+    reach = [step * (taps - 1) + 1 for step, taps in zip(dilation, weight.shape[2:], strict=True)]
+    windows = sliding_window_view(padded, reach, (2, 3))[
+        :, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]
+    ]
+    pairs = zip(np.split(windows, groups, 1), np.split(weight, groups), strict=True)
+    return np.concatenate([np.einsum("nchwij,ocij->nohw", part, filters) for part, filters in pairs], 1)
+
+
+@pytest.mark.parametrize(
+    ("mode", "numpy_mode"), [("zeros", "constant"), ("reflect", "reflect"), ("replicate", "edge"), ("circular", "wrap")]
+)
+@pytest.mark.parametrize(
+    ("padding", "stride", "widths"), [((1, 2), 2, [(1, 1), (2, 2)]), ("same", 1, [(2, 2), (0, 1)])]
+)
+def test_conv2d(mode, numpy_mode, padding, stride, widths):
+    layer, x = nn.Conv2d(4, 6, (3, 2), stride, padding, (2, 1), 2, padding_mode=mode), normal(2, 4, 7, 6)
+    padded = np.pad(x, [(0, 0), (0, 0), *widths], numpy_mode)
+    expected = correlate(padded, layer.weight.numpy(), (stride, stride), (2, 1), 2)
+    assert_close(layer(Tensor(x)), expected + layer.bias.numpy()[:, None, None])
+
+
+def test_conv1d_without_a_batch():
+    layer, x = nn.Conv1d(2, 3, 3, stride=2, bias=False), normal(2, 9)
+    assert_close(layer(Tensor(x)), correlate(x[None, :, None], layer.weight.numpy()[:, :, None], (1, 2))[0, :, 0])
+
+
+@pytest.mark.parametrize(("kind", "axes"), [(nn.ConvTranspose1d, 1), (nn.ConvTranspose2d, 2)])
+def test_transposed_convolution(kind, axes):
+    layer, x = kind(2, 3, 3, stride=2, padding=1, output_padding=1, dilation=2), normal(2, 2, *[4] * axes)
+    weight, full = layer.weight.numpy(), np.zeros((2, 3, *[11] * axes))
+    for tap in np.ndindex(*weight.shape[2:]):
+        places = [slice(2 * offset, 2 * offset + 7, 2) for offset in tap]
+        full[..., *places] += np.einsum("nc...,co->no...", x, weight[..., *tap])
+    assert_close(layer(Tensor(x)), full[..., *[slice(1, 11)] * axes] + layer.bias.numpy().reshape(3, *[1] * axes))
+
+
+def test_pooling():
+    x = normal(2, 3, 6, 6)
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 2), (1, 2)], constant_values=np.nan)
+    windows = sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2, ::2]
+    assert_close(nn.MaxPool2d(2)(Tensor(x)), x.reshape(2, 3, 3, 2, 3, 2).max((3, 5)))
+    assert_close(nn.MaxPool2d(3, 2, 1, ceil_mode=True)(Tensor(x)), np.nanmax(windows, (4, 5)))
+    assert_close(nn.AvgPool2d(3, 2, 1, True, False)(Tensor(x)), np.nanmean(windows, (4, 5)))
+    assert_close(nn.AdaptiveAvgPool2d((1, None))(Tensor(x)), x.mean(2, keepdims=True))
+
+
+def standardized(x, axes, eps=1e-5):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + eps)
+
+
+def test_layer_norm():
+    layer, x, weight, bias = nn.LayerNorm([3, 4], eps=0.1), normal(2, 3, 4), normal(3, 4, seed=1), normal(3, 4, seed=2)
+    assert_close(layer(Tensor(x)), standardized(x, (1, 2), 0.1))
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    assert_close(layer(Tensor(x)), standardized(x, (1, 2), 0.1) * weight + bias)
+    assert list(nn.LayerNorm(3, bias=False).state_dict()) == ["weight"]
+
+
+@eager_and_jit
+@pytest.mark.parametrize("momentum", [0.3, None])
+def test_batch_norm_tracks_statistics_in_training_and_uses_them_after(transform, momentum):
+    layer, axes = nn.BatchNorm2d(3, momentum=momentum), (0, 2, 3)
+    layer.load_state_dict({"weight": [2, 2, 2], "bias": [1, 1, 1]}, strict=False)
+    forward, mean, variance = transform(layer), np.zeros(3), np.ones(3)
+    for step in (1, 2, 3):
+        x, share = 2 * normal(2, 3, 4, 5, seed=step) + 1, momentum or 1 / step
+        assert_close(forward(Tensor(x)), 2 * standardized(x, axes) + 1)
+        mean, variance = mean + share * (x.mean(axes) - mean), variance + share * (x.var(axes, ddof=1) - variance)
+    layer.eval()
+    assert_close(forward(Tensor(x)), 2 * (x - mean[:, None, None]) / np.sqrt(variance + 1e-5)[:, None, None] + 1)
+    assert_close(layer.running_mean, mean)
+    assert layer.num_batches_tracked.item() == 3 and not layer.running_var.requires_grad
+    layer.reset_parameters()
+    assert [tensor.numpy().max() for tensor in layer.state_dict().values()] == [1, 0, 0, 1, 0]
+
+
+def test_batch_norm_without_running_statistics_always_uses_the_batch():
+    layer, x = nn.BatchNorm1d(3, affine=False, track_running_stats=False).eval(), normal(5, 3)
+    assert_close(layer(Tensor(x)), standardized(x, 0))
+    assert not layer.state_dict()
+
+
+@eager_and_jit
+def test_dropout_draws_afresh_and_only_in_training(transform):
+    jg.manual_seed(0)
+    layer, x = nn.Dropout(0.75), Tensor(np.ones(4000, np.float32))
+    forward = transform(layer)
+    first, second = forward(x).numpy(), forward(x).numpy()
+    assert set(first) == {0, 4} and abs(first.mean() - 1) < 0.1 and (first != second).any()
+    layer.eval()
+    assert_array_equal(forward(x).numpy(), x.numpy())
+
+
+@eager_and_jit
+def test_attention_with_and_without_dropout(transform):
+    query, key, value = (normal(2, 5, 4, seed=seed) for seed in range(3))
+    scores = np.where(np.tri(5, dtype=bool), query @ key.mT / 2, -1e3)
+    attend = transform(F.scaled_dot_product_attention)
+    assert_close(attend(query, key, value, is_causal=True), np.exp(log_softmax(scores, -1)) @ value)
+    assert (attend(query, key, value, None, 0.5).numpy() != attend(query, key, value, None, 0.5).numpy()).any()
+
+
+def test_pad_counts_from_the_last_axis_and_crops():
+    x = normal(2, 3, 4)
+    assert_close(F.pad(Tensor(x), (1, 2), value=7), np.pad(x, [(0, 0), (0, 0), (1, 2)], constant_values=7))
+    assert_close(F.pad(Tensor(x), (-1, 2, 1, -2)), np.pad(x[:, :1, 1:], [(0, 0), (1, 0), (0, 2)]))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_pad_continues_the_tensor_before_it_crops(mode):
+    expected = {"reflect": [2, 3, 2, 1, 0], "replicate": [2, 3, 3, 3, 3]}[mode]
+    assert F.pad(Tensor([[0, 1, 2, 3]]), (-2, 3), mode).tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda: nn.Linear(-1, 2), "Linear: in_features must be a whole number"),
+        (lambda: nn.Linear(2, 2.5), "Linear: out_features must be a whole number"),
+        (lambda: nn.Linear(2, 2)(Tensor(normal(3))), r"shape \(3,\) does not fit"),
+        (lambda: nn.Conv2d(3, 4, 3, groups=2), "do not divide into 2 groups"),
+        (lambda: nn.Conv2d(1, 1, (3, 3, 3)), "Conv2d: kernel_size"),
+        (lambda: nn.Conv2d(1, 1, 3, 2, "same"), "'same' with stride 1"),
+        (lambda: nn.ConvTranspose2d(1, 1, 3, padding_mode="reflect"), "padding_mode"),
+        (lambda: nn.BatchNorm2d(3)(Tensor(normal(2, 3))), "BatchNorm2d: expected 4 axes with 3 channels"),
+        (lambda: nn.BatchNorm1d(3)(Tensor(normal(1, 3))), "more than one value a channel"),
+        (lambda: nn.Embedding(3, 2, 3), "padding_idx 3 is out of range"),
+        (lambda: nn.Dropout(1.5), "between 0 and 1"),
+        (lambda: F.dropout(Tensor(1.0), -1, training=False), "between 0 and 1"),
+        (lambda: F.batch_norm(Tensor(normal(2, 3)), Tensor(normal(3)), None), "both"),
+        (lambda: F.pad(Tensor(normal(3)), (1, 1, 1, 1)), "at most 1 axes"),
+        (lambda: F.pad(Tensor(normal(3)), (-2, -2)), "crops more than there is"),
+        (lambda: F.pad(Tensor(normal(3)), (1, 1), "edge"), "unknown mode"),
+    ],
+)
+def test_errors(action, message):
+    with pytest.raises(ValueError, match=message):
+        action()
