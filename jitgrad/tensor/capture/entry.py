@@ -28,13 +28,8 @@ Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 _WORTHWHILE_CALLS = 4
 _STRIKES = 3
 
-
-def _references_of_a_local() -> int:
-    value = object()
-    return getrefcount(value)
-
-
-_ALONE = _references_of_a_local()
+# The variable and the argument. Python may lend a variable to a call without counting it, but not an item of a list.
+_ALONE = 2
 
 
 class Prepared:
@@ -184,9 +179,8 @@ class Draft:
         source.line("try:")
         for tensor, buffer in pairs:
             source.line(f"    {tensor}._node = None")
-            source.line(
-                f"    if {source.call(getrefcount, buffer)} > {_ALONE}: {buffer} = {source.call(_copy, buffer)}"
-            )
+            references = source.call(getrefcount, f"[{buffer}][0]")
+            source.line(f"    if {references} > {_ALONE}: {buffer} = {source.call(_copy, buffer)}")
         source.line(f"    {call}")
         source.line("finally:")
         for tensor, buffer in pairs:
