@@ -23,11 +23,16 @@ class Options:
     threads: int = 0
     """The most threads that a call uses. 0 means every core that the process may use."""
 
+    cache_dir: str | os.PathLike[str] = ""
+    """The folder of the disk cache. Empty means `jitgrad` in the user's cache folder, and "off" turns it off."""
+
     def __post_init__(self) -> None:
         for name in ("debug", "verify", "threads"):
             value = getattr(self, name)
             if not isinstance(value, int) or value < 0:
                 raise ValueError(f"option {name} must be a whole number from 0 up, not {value!r}")
+        if not isinstance(self.cache_dir, str | os.PathLike) or "\0" in str(self.cache_dir):
+            raise ValueError(f"option cache_dir must be a path or 'off', not {self.cache_dir!r}")
 
     def changed(self, **changes: Any) -> Options:
         known = [field.name for field in fields(self)]

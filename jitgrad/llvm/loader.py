@@ -15,10 +15,13 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
+import llvmlite
 from llvmlite import binding
 
 from jitgrad.errors import CompilerError
 from jitgrad.ir.target import Target
+
+LLVMLITE_VERSION: str = llvmlite.__version__
 
 # Every use of LLVM holds this lock, and so does a fork: a child never inherits LLVM halfway through a change.
 # It is re-entrant because the garbage collector may drop a library at any point.
