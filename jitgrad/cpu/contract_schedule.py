@@ -14,7 +14,7 @@ from jitgrad.ir.target import Target
 from jitgrad.schedule.contraction import COPY_COST, Contraction, contiguous_axis, main_load, move_cost
 from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
-from jitgrad.schedule.plan import Kernel
+from jitgrad.schedule.plan import Kernel, varies_by_block
 from jitgrad.schedule.ranges import distance, extent_of, nodes_of, points, stride_of
 
 MAX_RUN = 512
@@ -44,7 +44,11 @@ class ContractPlanner:
         self.itemsize = contraction.fold.dtype.itemsize
         self.lanes = target.vector_bytes // self.itemsize
         self.output = kernel.body.src[0]
-        self.constant = {o for o in contraction.operands if may_pack and constants.issuperset(nodes_of(o, Ops.MEMORY))}
+        self.constant = {
+            o
+            for o in contraction.operands
+            if may_pack and constants.issuperset(nodes_of(o, Ops.MEMORY)) and not varies_by_block(o)
+        }
         self.tile, self.cycles = min(self._tiles(), key=lambda found: found[1])
         self.right = contraction.operand_along(self.tile.columns)
         self.left = contraction.other(self.right)

@@ -24,4 +24,4 @@ def propose_schedule(kernel: Kernel, target: Target, constants: frozenset[UOp], 
         planner = ContractPlanner(kernel, contraction, target, constants, may_pack)
         if planner.cycles < SWEEP_PENALTY * cycles:
             schedule, cycles = planner.schedule(), planner.cycles
-    return replace(schedule, cycles=int(cycles))
+    return replace(schedule, cycles=int(cycles), serial=target.cores == 1)

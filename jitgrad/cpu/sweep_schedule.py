@@ -218,7 +218,7 @@ class SweepPlanner:
         parallel = {axis: sizes[axis] for axis in self.order if axis in self.rows and axis not in self.in_order}
         counts = cut(parallel, tasks_wanted(cycles, self.target))
         for axis in parallel:
-            if not isinstance(extent_of(axis), int):  # it may be far longer than it is taken to be
+            if upper(extent_of(axis)) > points([axis]):  # it may be far longer than it is taken to be
                 counts[axis] = max(1, int(tile_count(axis, sizes[axis]) * 8 * FORK_CYCLES / max(cycles, 1)))
             elif counts[axis] == tile_count(axis, sizes[axis]):
                 del counts[axis]

@@ -20,6 +20,7 @@ from jitgrad.rewrite.fma import fuse_multiply_add
 from jitgrad.rewrite.simplify import simplify
 from jitgrad.schedule.algebra import closed_forms
 from jitgrad.schedule.fusion import fuse_kernels
+from jitgrad.schedule.grouping import group_kernels
 from jitgrad.schedule.inplace import drop_copies, update_in_place
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.packing import constant_buffers, prepare_constants, stage_ahead
@@ -50,6 +51,11 @@ def _rangeify(graph: UOp, job: Job) -> Plan:
         return plan_function(Job(function, job.target, job.options, updates))
 
     return rangeify(Function(job.function.params, graph.src), job.updates, job.constants, job.target, plan_loop)
+
+
+def _group_kernels(plan: Plan, job: Job) -> Plan:
+    one_core = replace(job, target=replace(job.target, cores=1))
+    return group_kernels(plan, job.target, lambda inner: PLAN_PASSES.run(inner, one_core, bool(job.options.verify)))
 
 
 def _each_kernel(change: Callable[[UOp], UOp]) -> Callable[[Plan, Job], Plan]:
@@ -90,12 +96,8 @@ _VERIFIERS: dict[str, Callable[[Any], None]] = {
     "tile": verify_tiles,
 }
 
-FUNCTION_PASSES = PassManager(
+PLAN_PASSES = PassManager(
     [
-        Pass("decompose", "graph", lower_composites),
-        Pass("simplify", "graph", simplify),
-        Pass("fuse multiply-adds", "graph", lambda graph, job: fuse_multiply_add(graph)),
-        Pass("rangeify", "schedule", _rangeify),
         Pass("closed forms", "schedule", _each_kernel(lambda body: graph_rewrite(body, closed_forms))),
         Pass("simplify ranges", "schedule", _each_kernel(simplify_ranges)),
         Pass("drop copies", "schedule", lambda plan, job: drop_copies(plan)),
@@ -108,6 +110,19 @@ FUNCTION_PASSES = PassManager(
         Pass("stage ahead", "schedule", lambda plan, job: stage_ahead(plan)),
         Pass("schedule the staging", "schedule", _choose_schedules(may_pack=False)),
         Pass("prepare constants", "schedule", lambda plan, job: prepare_constants(plan)),
+    ],
+    _VERIFIERS,
+)
+"""These also run on the kernels of each group."""
+
+FUNCTION_PASSES = PassManager(
+    [
+        Pass("decompose", "graph", lower_composites),
+        Pass("simplify", "graph", simplify),
+        Pass("fuse multiply-adds", "graph", lambda graph, job: fuse_multiply_add(graph)),
+        Pass("rangeify", "schedule", _rangeify),
+        Pass("group kernels", "schedule", _group_kernels),
+        *PLAN_PASSES.passes,
     ],
     _VERIFIERS,
 )

@@ -15,7 +15,7 @@ from jitgrad.engine.link import Linker
 from jitgrad.ir import UOp, dtypes
 from jitgrad.schedule.census import bytes_moved, operations
 from jitgrad.schedule.loops import Kind
-from jitgrad.schedule.plan import Check, Kernel, Step
+from jitgrad.schedule.plan import Check, Group, Kernel, Step
 from jitgrad.tile.lower import kernel_name, loop_counts
 
 _COLOURS = {Kind.THREAD: 34, Kind.SERIAL: 37, Kind.REDUCE: 31, Kind.UPCAST: 33, Kind.VECTOR: 32}
@@ -53,11 +53,18 @@ class Stepper:
 
 def describe(step: Step, seconds: float, coloured: bool = False) -> str:
     """One line: the kernel's name, with its loops coloured by kind, and its time and rates."""
-    if not isinstance(step, Kernel) or step.schedule is None:
+    if not isinstance(step, (Kernel, Group)):
         return f"{'while_loop':<40}{seconds * 1e6:10.1f} us"
-    name = kernel_name(step.body, step.schedule)
-    padding = " " * (40 - len(name))
-    if coloured:
-        name = "_".join([name[0], *(f"\x1b[{_COLOURS[kind]}m{n}\x1b[0m" for kind, n in loop_counts(step.schedule))])
-    rates = (amount / max(seconds, 1e-9) / 1e9 for amount in (operations(step), bytes_moved(step)))
-    return "{}{}{:10.1f} us {:8.1f} GFLOP/s {:7.1f} GB/s".format(name, padding, seconds * 1e6, *rates)
+    kernels, blocks = (step.kernels, step.blocks) if isinstance(step, Group) else ((step,), 1)
+    plain, name = (f"{blocks} x " * (blocks > 1) + " + ".join(_name(k, c) for k in kernels) for c in (False, coloured))
+    buffers = step.reads | step.writes
+    amounts = sum(map(operations, kernels)), sum(bytes_moved(kernel, buffers) for kernel in kernels)
+    rates = (blocks * amount / max(seconds, 1e-9) / 1e9 for amount in amounts)
+    return "{}{}{:10.1f} us {:8.1f} GFLOP/s {:7.1f} GB/s".format(name, " " * (40 - len(plain)), seconds * 1e6, *rates)
+
+
+def _name(kernel: Kernel, coloured: bool) -> str:
+    assert kernel.schedule is not None
+    name = kernel_name(kernel.body, kernel.schedule)
+    counts = (f"\x1b[{_COLOURS[kind]}m{count}\x1b[0m" for kind, count in loop_counts(kernel.schedule))
+    return "_".join([name[0], *counts]) if coloured else name

@@ -18,7 +18,7 @@ from jitgrad.llvm.emitter import emit_kernel
 from jitgrad.llvm.loader import assembly, module_text
 from jitgrad.rewrite import Pass
 from jitgrad.schedule.loops import Schedule
-from jitgrad.schedule.plan import Check, Kernel, Plan, Repeat, Step
+from jitgrad.schedule.plan import Check, Group, Kernel, Plan, Repeat, Step
 from jitgrad.settings import current_options
 from jitgrad.tensor.tracing import trace_function
 from jitgrad.tile.lower import kernel_name
@@ -100,6 +100,9 @@ def _format_step(step: Step) -> str:
     if isinstance(step, Repeat):
         condition, body = (_indented(iter([format_plan(plan)])) for plan in (step.condition, step.body))
         return f"loop over {_names(step.operands)}, while:\n{condition}\ndo:\n{body}"
+    if isinstance(step, Group):
+        head = f"for each of {step.blocks} blocks, with {_names(sorted(step.local, key=lambda m: m.arg.number))} in scratch:"
+        return f"{head}\n{_indented(map(_format_step, step.kernels))}"
     assert step.schedule is not None
     lines = ", ".join(f"{os.path.basename(origin.file)}:{origin.line}" for origin in sorted(step.origins))
     notes = [f"from {lines}"] * bool(lines) + [f"stored because {step.reason}", *_format_schedule(step.schedule)]

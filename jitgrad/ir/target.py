@@ -20,5 +20,5 @@ class Target:
     cores: int
     max_arguments: int = 256
     """How many buffers and sizes one kernel may take."""
-    max_scratch_bytes: int = 4 << 20
+    max_scratch_bytes: int = 64 << 20
     """How much scratch each thread has."""

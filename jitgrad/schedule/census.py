@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jitgrad.ir import Ops
+from jitgrad.ir import Ops, UOp
 from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.schedule.plan import Kernel
 from jitgrad.schedule.ranges import estimate, points
@@ -21,11 +21,11 @@ def operations(kernel: Kernel) -> int:
     return total
 
 
-def bytes_moved(kernel: Kernel) -> int:
-    """Each element that is read counts once, and each that is written."""
+def bytes_moved(kernel: Kernel, buffers: frozenset[UOp]) -> int:
+    """Each element of these buffers that is read counts once, and each that is written."""
     total = 0
     for accesses in (kernel.loads, kernel.body.src):
-        for memory in {access.src[0] for access in accesses}:
+        for memory in {access.src[0] for access in accesses} & buffers:
             visits = sum(points(access.src[1].ranges) for access in accesses if access.src[0] is memory)
             total += min(visits, estimate(memory.arg.size)) * memory.dtype.itemsize
     return total

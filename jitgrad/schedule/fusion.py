@@ -189,5 +189,10 @@ def _keeps_its_speed(body: UOp, parts: Sequence[Kernel], target: Target) -> bool
         return False
     if max(map(points, [*domains, *(node.src[0].ranges for node in folds)])) <= SERIAL_POINTS:
         return True
-    strip = target.vector_bytes if contiguous_axis(main_load(body)) in rows else 1
-    return points(rows) >= min(strip * target.cores, *(points(row_axes(part.body)) for part in parts))
+    return _tasks(body, target) >= min(target.cores, max(_tasks(part.body, target) for part in parts))
+
+
+def _tasks(body: UOp, target: Target) -> int:
+    """How many threads a kernel can keep busy. Rows that lie side by side go a few vectors to a thread."""
+    rows = row_axes(body)
+    return max(1, points(rows) // (target.vector_bytes if contiguous_axis(main_load(body)) in rows else 1))

@@ -64,6 +64,8 @@ class Schedule:
     loops: tuple[Loop, ...]
     stages: tuple[Stage, ...] = ()
     contract: bool = False
+    serial: bool = False
+    """Whether the THREAD loops run inside one task."""
     cycles: int = field(default=0, compare=False)
     """What its author expects the kernel to take on one core."""
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from jitgrad.ir import DType, Ops, UOp
-from jitgrad.ir.payloads import Index, Memory
+from jitgrad.ir.payloads import Index, Memory, Shape
 from jitgrad.ir.uop import Origin, sink
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.ranges import nodes_of, reindex
@@ -103,7 +103,31 @@ class Repeat:
         return replace(self, operands=tuple(buffers.get(operand, operand) for operand in self.operands))
 
 
-Step: TypeAlias = Kernel | Check | Repeat
+BLOCK = "%block"
+"""The name of the run-time size that tells a group's kernels which block they work on."""
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Runs `kernels` in turn for each of `blocks` blocks, which threads share out. Each has its own `local` buffers."""
+
+    kernels: tuple[Kernel, ...]
+    blocks: int
+    local: frozenset[UOp]
+
+    @cached_property
+    def reads(self) -> frozenset[UOp]:
+        return frozenset().union(*(kernel.reads for kernel in self.kernels)) - self.local - self.writes
+
+    @cached_property
+    def writes(self) -> frozenset[UOp]:
+        return frozenset().union(*(kernel.writes for kernel in self.kernels)) - self.local
+
+    def renamed(self, buffers: Mapping[UOp, UOp]) -> Group:
+        return replace(self, kernels=tuple(kernel.renamed(buffers) for kernel in self.kernels))
+
+
+Step: TypeAlias = Kernel | Check | Repeat | Group
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +143,8 @@ class Plan:
     """The inputs that seldom change."""
     preparation: tuple[Step, ...] = ()
     """Steps that depend on constants alone. What they write outlives the call."""
+    coordinates: Mapping[UOp, Shape] = field(default_factory=dict)
+    """Straight after rangeify, where each LOAD and STORE lies along its tensor's axes."""
     numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def new_buffer(self, dtype: DType, size: Index) -> UOp:
@@ -132,8 +158,8 @@ class Plan:
         for step in self.steps:
             if isinstance(step, Repeat):
                 yield from itertools.chain(step.condition.kernels(), step.body.kernels())
-            elif isinstance(step, Kernel):
-                yield step
+            elif not isinstance(step, Check):
+                yield from step.kernels if isinstance(step, Group) else (step,)
 
 
 def may_fail(step: Step) -> bool:
@@ -145,3 +171,7 @@ def may_fail(step: Step) -> bool:
 def arguments_of(body: UOp) -> list[UOp]:
     """A kernel's buffers, and then the run-time sizes that it needs."""
     return nodes_of(body, Ops.MEMORY) + nodes_of(body, Ops.SIZE)
+
+
+def varies_by_block(value: UOp) -> bool:
+    return any(node.arg.name == BLOCK for node in nodes_of(value, Ops.SIZE))

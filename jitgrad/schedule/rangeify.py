@@ -68,6 +68,7 @@ class Rangeify:
         self.constants: dict[UOp, UOp] = {}
         self.values: dict[Element, UOp] = {}
         self.index_values: dict[Element, UOp] = {}
+        self.coordinates: dict[UOp, Shape] = {}
 
         inputs = tuple(self._fix_layout(param, "").memory for param in function.params)
         self.copies: list[tuple[UOp, Layout, Piece]] = []
@@ -77,7 +78,8 @@ class Rangeify:
         for node in reversed(self.order):
             self._decide(node)
         steps = [step for node in self.order for step in self._steps(node)]
-        return self.plan.with_steps([*steps, *(self._kernel(*copy) for copy in self.copies)])
+        steps += (self._kernel(*copy) for copy in self.copies)
+        return replace(self.plan.with_steps(steps), coordinates=self.coordinates)
 
     # From consumers to producers.
 
@@ -184,7 +186,9 @@ class Rangeify:
     def _load(self, element: Element) -> UOp | None:
         if (layout := self.layouts.get(element.node)) is None:
             return self.constants.get(element.node)
-        return load(layout.memory, offset(element.at, layout.strides), element.mask)
+        value = load(layout.memory, offset(element.at, layout.strides), element.mask)
+        self.coordinates[value] = element.at
+        return value
 
     def _expression(self, root: Element, stored: Callable[[Element], UOp | None], known: dict[Element, UOp]) -> UOp:
         pending = [root]
@@ -233,6 +237,7 @@ class Rangeify:
         axes = [axis for axis in piece.site.axes if not piece.computes or axis in ranges_of([_at(layout, piece)])]
         axes = axes if element_count(node.shape) != 0 else list(piece.site.axes)
         body = sink([store(layout.memory, _at(layout, piece), value, axes, how=piece.how)])
+        self.coordinates[body.src[0]] = tuple(place if ranges_of([place]) <= set(axes) else 0 for place in piece.place)
         origins = piece.site.origins | ({node.origin} if node.origin else set())
         return Kernel(body, frozenset(origins), self.reasons.get(node) or "it is a result")
 

@@ -10,7 +10,7 @@ from jitgrad.ir.tiles import TileKernel
 from jitgrad.schedule.loops import Kind, Schedule
 from jitgrad.schedule.plan import arguments_of
 from jitgrad.schedule.ranges import extent_of, nodes_of
-from jitgrad.tile.builder import Builder
+from jitgrad.tile.builder import Builder, State
 from jitgrad.tile.contract import Contract
 from jitgrad.tile.sweeps import Sweeps
 from jitgrad.tile.walk import Block
@@ -20,13 +20,21 @@ def lower_kernel(body: UOp, schedule: Schedule) -> TileKernel:
     counts = {axis: ceil_div(extent_of(axis), schedule.block(axis)) for axis in schedule.axes(Kind.THREAD)}
     tasks = element_count(tuple(counts.values()))
     task = UOp(Ops.VARIABLE, dtypes.int64, (), Variable("task", (), (0, min(max(upper(tasks) - 1, 0), 2**48))))
-    blocks: dict[UOp, Block] = {}
-    rest: Index = index_of(task) if tasks != 1 else 0
-    for place, (axis, count) in reversed(list(enumerate(counts.items()))):
-        rest, number = divide(rest, count) if place else (0, rest)
-        blocks[axis] = Block(number * schedule.block(axis), schedule.block(axis))
     builder = Builder(task)
-    (Contract if schedule.contract else Sweeps)(body, schedule, blocks).lower(builder)
+
+    def run_task(rest: Index, _: State) -> State:
+        blocks: dict[UOp, Block] = {}
+        for place, (axis, count) in reversed(list(enumerate(counts.items()))):
+            rest, number = divide(rest, count) if place else (0, rest)
+            blocks[axis] = Block(number * schedule.block(axis), schedule.block(axis))
+        (Contract if schedule.contract else Sweeps)(body, schedule, blocks).lower(builder)
+        return ()
+
+    if schedule.serial or tasks == 1:
+        builder.loop(0, tasks, run_task)
+        tasks = 1
+    else:
+        run_task(index_of(task), ())
     return TileKernel(kernel_name(body, schedule), tuple(arguments_of(body)), task, tasks, builder.finish())
 
 

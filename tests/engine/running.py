@@ -1,6 +1,8 @@
 """Run a graph at each level: as machine code, or its kernels or their tiles in the interpreter."""
 
+import itertools
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import evaluate as evaluate_extent
 from jitgrad.ir.interpreter import evaluate, run_kernel, run_tiles
 from jitgrad.ir.payloads import Function, Param
-from jitgrad.schedule.plan import Check
+from jitgrad.schedule.plan import BLOCK, Check, Group
 from jitgrad.settings import Options
 
 VERIFY = Options(verify=True)
@@ -63,15 +65,20 @@ def run_interpreted(job, arrays, sizes=None, tiles=False):
     plan, sizes = plan_function(job), sizes or {}
     memory = {buffer: array.flatten() for buffer, array in zip(plan.inputs, arrays, strict=True)}
     steps = plan.preparation + plan.steps
-    for buffer in {*plan.outputs, *(buffer for step in steps for buffer in step.reads | step.writes)} - memory.keys():
+    kernels = (*plan.preparation, *plan.kernels())
+    for buffer in {*plan.outputs, *(buffer for step in kernels for buffer in step.reads | step.writes)} - memory.keys():
         memory[buffer] = np.zeros(evaluate_extent(buffer.arg.size, sizes), buffer.dtype.storage)
     for step in steps:
         if isinstance(step, Check):
             assert memory[step.flag].all()
-        elif tiles:
-            run_tiles(build_tiles(step, job.target, VERIFY), memory, sizes)
-        else:
-            run_kernel(step.body, memory, sizes)
+            continue
+        members, blocks = (step.kernels, step.blocks) if isinstance(step, Group) else ((step,), 1)
+        runs = [
+            partial(run_tiles, build_tiles(k, job.target, VERIFY)) if tiles else partial(run_kernel, k.body)
+            for k in members
+        ]
+        for block, run in itertools.product(range(blocks), runs):
+            run(memory, {**sizes, BLOCK: block})
     updates, fresh = dict(job.updates), iter(plan.outputs)
     return [
         memory[plan.inputs[updates[n]] if n in updates else next(fresh)].reshape(

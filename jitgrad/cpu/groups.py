@@ -1,0 +1,56 @@
+"""The kernel that runs a group: for each of its tasks, other kernels in turn, with their temporaries in scratch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+
+from jitgrad.cpu.native import load_procedures
+from jitgrad.cpu.program import Launch, Operand
+from jitgrad.cpu.targets import host_target
+from jitgrad.llvm.procedures import WORD_BYTES, Procedure, Word
+
+
+class Source(IntEnum):
+    """What is added to an operand of a member."""
+
+    NOTHING = 0
+    SCRATCH = 1
+    TASK = 2
+
+
+@dataclass(frozen=True)
+class Member:
+    """A kernel of one task."""
+
+    address: int
+    operands: Sequence[tuple[Source, Operand]]
+
+
+def launch_group(members: Sequence[Member], tasks: int, temporary_bytes: int) -> Launch:
+    """The members' own scratch lies after the temporaries."""
+    words = [Operand("literal", temporary_bytes), Operand("literal", len(members))]
+    for member in members:
+        words += Operand("literal", member.address), Operand("literal", len(member.operands))
+        words += (word for source, operand in member.operands for word in (Operand("literal", source), operand))
+    return Launch(_address(), tuple(words), tasks)
+
+
+def run_group(code: Procedure, words: Word, first: Word, end: Word, scratch: Word) -> None:
+    operands = code.stack(host_target().max_arguments * WORD_BYTES)
+    with code.count(end - first) as turn:
+        member = code.variable(words + 2 * WORD_BYTES)
+        with code.count(words[1]):
+            with code.count(member[1]) as place:
+                source, word = member[place * 2 + 2], member[place * 2 + 3]
+                added = (source == Source.SCRATCH).choose(scratch, (source == Source.TASK).choose(first + turn, 0))
+                operands[place] = word + added
+            code.call(member[0], operands, 0, 1, scratch + words[0])
+            member.set(member + (member[1] + 1) * (2 * WORD_BYTES))
+
+
+@cache
+def _address() -> int:
+    return load_procedures([run_group]).address(run_group.__name__)

@@ -1,0 +1,327 @@
+"""Run a chain of kernels block by block, so that what passes between them stays in one thread's cache.
+
+This is how attention's scores never reach memory, however it was written, and how a stencil is tiled across steps.
+The last kernel's axes are cut into blocks. Each kernel before it computes what the next ones read of a block, with a
+halo if they reach further.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from jitgrad.ir import Ops, UOp
+from jitgrad.ir.affine import (
+    coefficient_of,
+    divide,
+    index_of,
+    lone_atom,
+    lower,
+    maximum,
+    minimum,
+    node_of,
+    ranges_of,
+    size,
+    upper,
+)
+from jitgrad.ir.payloads import Index, Shape
+from jitgrad.ir.target import Target
+from jitgrad.ir.uop import sink
+from jitgrad.schedule.contraction import Contraction
+from jitgrad.schedule.layout import choose_order
+from jitgrad.schedule.masking import skip_masked
+from jitgrad.schedule.plan import BLOCK, Group, Kernel, Plan, Step
+from jitgrad.schedule.ranges import dense_strides, distance, extent_of, new_range, nodes_of, offset, points, reindex
+
+MAX_MEMBERS = 16
+MAX_HALO_SHARE = 0.3
+MIN_RUN_BYTES = 4096
+"""A block of a stencil is a stretch of memory at least this long, or the prefetchers lose track."""
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The part of a kernel that a block needs: along `axis`, from `before` to `after` around the block's own ends."""
+
+    axis: UOp
+    singles: Mapping[UOp, UOp]
+    """For each axis of the last kernel that a block could take one step of, this kernel's range that follows it."""
+    scale: int = 1
+    before: int = 0
+    after: int = 0
+
+    def length(self, block: int) -> int:
+        return self.scale * block + self.after - self.before
+
+
+@dataclass(frozen=True)
+class Chain:
+    """`members` are in the plan's order. What the `local` ones write is read by no other step."""
+
+    members: dict[Kernel, Reach]
+    local: set[Kernel]
+    singles: list[UOp]
+    block: int
+
+
+class Grouper:
+    def __init__(self, plan: Plan, target: Target) -> None:
+        self.plan, self.target = plan, target
+        self.places = {step: place for place, step in enumerate(plan.steps)}
+        self.readers: dict[UOp, list[Step]] = defaultdict(list)
+        self.writers: dict[UOp, list[Step]] = defaultdict(list)
+        for step in plan.steps:
+            for memory in step.reads:
+                self.readers[memory].append(step)
+            for memory in step.writes:
+                self.writers[memory].append(step)
+        self.updates = dict(plan.updates)
+        self.taken: set[Step] = set()
+
+    def _is_plain(self, step: Step) -> bool:
+        """Whether a step is a kernel that any part of can run alone, and that loses no write in place by joining."""
+        if not isinstance(step, Kernel) or step.is_ordered or step in self.taken:
+            return False
+        (store,) = step.body.src
+        static = not nodes_of(step.body, Ops.SIZE)
+        return static and store in self.plan.coordinates and self.updates.get(store.src[0]) not in step.reads
+
+    def _producer(self, memory: UOp) -> Kernel | None:
+        writers = self.writers[memory]
+        if len(writers) != 1 or not self._is_plain(writers[0]):
+            return None
+        assert isinstance(writers[0], Kernel)
+        return writers[0] if all(place == 0 or lone_atom(place) for place in self._stored_at(writers[0])) else None
+
+    def _stored_at(self, kernel: Kernel) -> Shape:
+        return self.plan.coordinates[kernel.body.src[0]]
+
+    def _reaches(self, producer: Kernel, members: Mapping[Kernel, Reach]) -> Iterator[Reach | None]:
+        """What each load of the producer's result needs of it."""
+        axes = [lone_atom(place) for place in self._stored_at(producer)]
+        for reader in self.readers[producer.body.src[0].src[0]]:
+            if isinstance(reader, Kernel) and (outer := members.get(reader)):
+                for load in (load for load in reader.loads if load.src[0] in producer.writes):
+                    at = dict(zip(axes, self.plan.coordinates[load], strict=True))
+                    yield None if _rebinds(reader, outer.axis) else _reach_through(at, outer, load)
+
+    def _grow(self, last: Kernel, axis: UOp) -> dict[Kernel, Reach]:
+        others = {other: other for other in last.body.src[0].bound_ranges if other is not axis}
+        members = {last: Reach(axis, others)}
+        queued: set[UOp] = set()
+        pending = [(-self.places[last], last)]
+        while pending and len(members) < MAX_MEMBERS:
+            kernel = heapq.heappop(pending)[1]
+            if kernel is not last:
+                reach = _joined(list(self._reaches(kernel, members)))
+                if reach is None or not self._suits(kernel, reach) or not self._may_leave(kernel, reach, members, last):
+                    continue
+                members[kernel] = reach
+            for memory in kernel.reads - queued:
+                queued.add(memory)
+                if producer := self._producer(memory):
+                    heapq.heappush(pending, (-self.places[producer], producer))
+        return dict(reversed(members.items()))
+
+    def _suits(self, kernel: Kernel, reach: Reach) -> bool:
+        """A contraction reads its other operand again for each block, so that must be small or a block's own."""
+        found = _contraction_of(kernel)
+        for operand in found.operands if found else ():
+            shared = operand.ranges - {*reach.singles.values()} if _batch_axes(kernel) else operand.ranges
+            small = points(shared) * operand.dtype.itemsize <= self.target.l2_bytes // 4
+            if reach.axis not in operand.ranges and not small and not self._dwarfed(kernel, operand):
+                return False
+        return True
+
+    def _dwarfed(self, kernel: Kernel, operand: UOp) -> bool:
+        """Whether something that the kernel reads or writes is many times an operand's size, as attention's scores."""
+        largest = max(points(access.src[1].ranges) for access in (*kernel.loads, *kernel.body.src))
+        return largest >= 4 * points(operand.ranges)
+
+    def _is_local(self, kernel: Kernel, members: Mapping[Kernel, Reach]) -> bool:
+        (memory,) = kernel.writes
+        return memory not in self.plan.outputs and all(reader in members for reader in self.readers[memory])
+
+    def _may_leave(self, kernel: Kernel, reach: Reach, members: Mapping[Kernel, Reach], last: Kernel) -> bool:
+        """A result that other steps read too must be written whole, once, and before they run."""
+        if _rebinds(kernel, reach.axis):
+            return False
+        if self._is_local(kernel, members):
+            return True
+        outside = [reader for reader in self.readers[next(iter(kernel.writes))] if reader not in members]
+        exact = (reach.scale, reach.before, reach.after) == (1, 0, 0) and reach.axis.src == members[last].axis.src
+        return exact and all(self.places[reader] > self.places[last] for reader in outside)
+
+    def _saving(self, kernel: Kernel, members: Mapping[Kernel, Reach]) -> int:
+        """The bytes that stay out of memory. A result that is only read in step would be fused away in any case."""
+        (memory,) = kernel.writes
+        if not self._is_local(kernel, members):
+            return 0
+        readers = [reader for reader in self.readers[memory] if isinstance(reader, Kernel)]
+        in_step = all(not r.folds and sum(load.src[0] is memory for load in r.loads) == 1 for r in readers)
+        return 0 if in_step else memory.arg.size * memory.dtype.itemsize
+
+    def _chain(self, last: Kernel, axis: UOp) -> tuple[float, Chain] | None:
+        grown = self._grow(last, axis)
+        least = self.target.l2_bytes // (4 if any(map(_contraction_of, grown)) else 1)
+        members: dict[Kernel, Reach] = {}
+        for kernel, reach in grown.items():
+            follows = any(not earlier.writes.isdisjoint(kernel.reads) for earlier in members)
+            if follows or (kernel is not last and self._saving(kernel, grown) >= least):
+                members[kernel] = reach
+        if last not in members or not self._suits(last, members[last]):
+            return None
+        local = {kernel for kernel in members if kernel is not last and self._is_local(kernel, members)}
+        if any(not self._may_leave(kernel, members[kernel], members, last) for kernel in members if kernel is not last):
+            return None
+        singles = [other for other in members[last].singles if self._is_single(other, members, local)]
+        rows = sorted(
+            points(kernel.body.src[0].bound_ranges)
+            * kernel.body.src[0].src[0].dtype.itemsize
+            * members[kernel].scale
+            // points([members[kernel].axis, *(members[kernel].singles[other] for other in singles)])
+            for kernel in local
+        )
+        if not rows or not (block := self._block(members, sum(rows[-2:]), points(singles))):
+            return None
+        if sum(rows) * max(reach.length(block) for reach in members.values()) > self.target.max_scratch_bytes // 2:
+            return None
+        fits = sum(rows[-2:]) * block <= self.target.l2_bytes
+        saving = sum(self._saving(kernel, members) for kernel in local)
+        return saving * (1 if fits else 0.5), Chain(members, local, singles, block)
+
+    def _is_single(self, axis: UOp, members: Mapping[Kernel, Reach], local: set[Kernel]) -> bool:
+        """Whether each block should take one step of an axis: all follow it, and none gains from more at once."""
+        *_, last = members
+        for kernel, reach in members.items():
+            own = reach.singles.get(axis)
+            if own is None or _rebinds(kernel, own) or (kernel not in local and own.src != axis.src):
+                return False
+        batched = any(members[kernel].singles[axis] in _batch_axes(kernel) for kernel in members)
+        return batched or distance(last.body.src[0], axis) > distance(last.body.src[0], members[last].axis)
+
+    def _block(self, members: Mapping[Kernel, Reach], row_bytes: int, repeats: int) -> int | None:
+        """How many steps of the axis make a block."""
+        *_, last = members
+        axis, lanes = members[last].axis, self.target.vector_bytes // 4
+        extent, fitting = points([axis]), self.target.l2_bytes // (2 * row_bytes)
+        if products := [(kernel, reach) for kernel, reach in members.items() if _contraction_of(kernel)]:
+            if any(reach.axis in _batch_axes(kernel) or reach.length(1) > 1 for kernel, reach in products):
+                return None
+            unit = 64 if lanes >= 16 else 48  # whole register tiles, with the axis as their rows or their columns
+            block = extent if extent <= min(2 * unit, fitting) else unit
+            return block if extent >= unit // 2 and repeats * -(-extent // block) >= self.target.cores else None
+        blocks = max(-(-extent // max(fitting, 1)), -(-2 * self.target.cores // repeats))
+        block = -(-extent // (-(-blocks // self.target.cores) * self.target.cores))
+        halo = sum(reach.length(block) / (reach.scale * block) - 1 for reach in members.values()) / len(members)
+        run = block * distance(last.body.src[0], axis) * last.body.src[0].src[0].dtype.itemsize
+        return block if halo <= MAX_HALO_SHARE and run >= MIN_RUN_BYTES else None
+
+    def best_chain(self, last: Step) -> Chain | None:
+        if not isinstance(last, Kernel) or not self._is_plain(last):
+            return None
+        sources = (memory for memory in last.reads if self._producer(memory))
+        if not any(memory.arg.size * memory.dtype.itemsize >= self.target.l2_bytes // 4 for memory in sources):
+            return None
+        found = (self._chain(last, axis) for axis in reversed(last.body.src[0].bound_ranges))
+        return max(filter(None, found), key=lambda scored: scored[0], default=(0, None))[1]
+
+    def restricted(self, chain: Chain) -> tuple[list[Kernel], int, frozenset[UOp]]:
+        """The members as kernels for one block, the number of blocks, and the local buffers."""
+        *_, last = chain.members
+        along = -(-points([chain.members[last].axis]) // chain.block)
+        number = size(BLOCK, 0, along * points(chain.singles) - 1)
+        rest, position = divide(number, along)
+        fixed: dict[UOp, Index] = {}
+        for axis in reversed(chain.singles):
+            rest, fixed[axis] = divide(rest, extent_of(axis))
+        layouts: dict[UOp, tuple[UOp, Shape, Index]] = {}
+        kernels = []
+        for kernel, reach in chain.members.items():
+            low, length = position * chain.block * reach.scale + reach.before, reach.length(chain.block)
+            start = maximum(low, 0)
+            count = minimum(length, minimum(low + length, extent_of(reach.axis)) - start)
+            part = new_range(reach.axis.arg, maximum(count, 0))
+            values = {reach.singles[axis]: node_of(step) for axis, step in fixed.items()}
+            binders: dict[UOp, tuple[UOp, ...]] = dict.fromkeys(values, ()) | {reach.axis: (part,)}
+            values[reach.axis] = node_of(start + index_of(part))
+            loads = {load: self._relocated(load, layouts) for load in kernel.loads if load.src[0] in layouts}
+            (store,) = reindex(kernel.body, loads).src
+            if kernel in chain.local:
+                axes = [lone_atom(place) for place in self._stored_at(kernel)]
+                axes = [part if axis is reach.axis else None if axis in values else axis for axis in axes]
+                shape = tuple(length if axis is part else extent_of(axis) if axis else 1 for axis in axes)
+                order = choose_order(reindex(store.src[2], values), axes, True, self.target)
+                strides = dense_strides(shape, order)
+                memory = self.plan.new_buffer(store.src[0].dtype, math.prod(upper(shape[place]) for place in order))
+                layouts[store.src[0]] = memory, strides, -low * strides[axes.index(part)]
+                store = store.replace(src=(*self._relocated(kernel.body.src[0], layouts).src[:2], *store.src[2:]))
+            kernels.append(replace(kernel, body=reindex(sink([store]), values, binders)))
+        return kernels, upper(number) + 1, frozenset(memory for memory, _, _ in layouts.values())
+
+    def _relocated(self, access: UOp, layouts: Mapping[UOp, tuple[UOp, Shape, Index]]) -> UOp:
+        memory, strides, start = layouts[access.src[0]]
+        return access.replace(
+            src=(memory, node_of(start + offset(self.plan.coordinates[access], strides)), *access.src[2:])
+        )
+
+
+def _contraction_of(kernel: Kernel) -> Contraction | None:
+    return Contraction.find(kernel.body, kernel.body.src[0].bound_ranges)
+
+
+def _batch_axes(kernel: Kernel) -> frozenset[UOp]:
+    found = _contraction_of(kernel)
+    return found.fold.ranges & found.operands[0].ranges & found.operands[1].ranges if found else frozenset()
+
+
+def _rebinds(kernel: Kernel, axis: UOp) -> bool:
+    """Whether a reduction in the kernel runs over the same range as the store does, which cannot then be cut."""
+    return any(axis in node.bound_ranges for node in kernel.folds)
+
+
+def _reach_through(at: Mapping[UOp | None, Index], outer: Reach, load: UOp) -> Reach | None:
+    """`at` is the coordinate that a load has along each of its producer's ranges."""
+    moving = [axis for axis, place in at.items() if axis and outer.axis in ranges_of([place])]
+    if len(moving) != 1 or any(node.op is Ops.LOAD for node in load.src[1].toposort()):
+        return None
+    step = coefficient_of(at[moving[0]], outer.axis)
+    rest = at[moving[0]] - step * index_of(outer.axis)
+    if not isinstance(step, int) or step < 1 or outer.axis in ranges_of([rest]):
+        return None
+    lone = {lone_atom(place): axis for axis, place in at.items() if axis}
+    singles = {key: lone[own] for key, own in outer.singles.items() if own in lone}
+    before, after = step * outer.before + lower(rest), step * (outer.after - 1) + upper(rest) + 1
+    return Reach(moving[0], singles, step * outer.scale, before, after)
+
+
+def _joined(reaches: list[Reach | None]) -> Reach | None:
+    """What covers them all."""
+    known = [reach for reach in reaches if reach]
+    if not known or len(known) < len(reaches) or len({(reach.axis, reach.scale) for reach in known}) > 1:
+        return None
+    singles = {key: own for key, own in known[0].singles.items() if all(r.singles.get(key) is own for r in known)}
+    before, after = min(reach.before for reach in known), max(reach.after for reach in known)
+    return replace(known[0], singles=singles, before=before, after=after)
+
+
+def group_kernels(plan: Plan, target: Target, finish: Callable[[Plan], Plan]) -> Plan:
+    """`finish` runs the remaining passes on a group's own plan, for one core."""
+    grouper = Grouper(plan, target)
+    steps: list[Step] = []
+    for step in reversed(plan.steps):
+        if chain := grouper.best_chain(step):
+            grouper.taken.update(chain.members)
+            kernels, blocks, local = grouper.restricted(chain)
+            written = frozenset().union(*(kernel.writes for kernel in kernels))
+            read = frozenset().union(*(kernel.reads for kernel in kernels)) - written
+            inner = Plan(tuple(skip_masked(kernels, local)), tuple(read), tuple(written - local), numbers=plan.numbers)
+            inner = finish(replace(inner, constants=read))
+            kept = frozenset().union(*(member.writes for member in inner.steps)).difference(inner.outputs)
+            steps += (Group(tuple(inner.kernels()), blocks, kept), *reversed(inner.preparation))
+        elif step not in grouper.taken:
+            steps.append(step)
+    return replace(plan.with_steps(reversed(steps)), coordinates={})
