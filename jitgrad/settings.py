@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
+from numbers import Integral
 from typing import Any
+
+Grid = tuple[tuple[str, tuple[int, ...]], ...]
+GRID_NAMES = ("rows", "vectors", "lanes", "depth", "tasks")
 
 
 @dataclass(frozen=True)
@@ -26,13 +30,26 @@ class Options:
     cache_dir: str | os.PathLike[str] = ""
     """The folder of the disk cache. Empty means `jitgrad` in the user's cache folder, and "off" turns it off."""
 
+    beam: int = 0
+    """Search for faster schedules: with a beam this wide up to 100, and above that by a tree of this many."""
+
+    grid: Grid = ()
+    """Choices to time in every combination, given as a dict such as `{"rows": [4, 6], "vectors": [2, 4]}`."""
+
+    search_seconds: float = 10.0
+    """About the longest that the search of one function takes."""
+
     def __post_init__(self) -> None:
-        for name in ("debug", "verify", "threads"):
+        for name in ("debug", "verify", "threads", "beam"):
             value = getattr(self, name)
             if not isinstance(value, int) or value < 0:
                 raise ValueError(f"option {name} must be a whole number from 0 up, not {value!r}")
         if not isinstance(self.cache_dir, str | os.PathLike) or "\0" in str(self.cache_dir):
             raise ValueError(f"option cache_dir must be a path or 'off', not {self.cache_dir!r}")
+        if not isinstance(self.search_seconds, int | float) or not self.search_seconds > 0:
+            raise ValueError(f"option search_seconds must be a number above 0, not {self.search_seconds!r}")
+        object.__setattr__(self, "search_seconds", float(self.search_seconds))
+        object.__setattr__(self, "grid", _as_grid(self.grid))
 
     def changed(self, **changes: Any) -> Options:
         known = [field.name for field in fields(self)]
@@ -42,15 +59,37 @@ class Options:
         return replace(self, **changes)
 
 
+def _as_grid(given: object) -> Grid:
+    """A user's choices in a form that hashes, and that is equal whatever order they came in."""
+    if not isinstance(given, Mapping | tuple) or (isinstance(given, tuple) and not all(map(_is_pair, given))):
+        raise ValueError(f"option grid must be a dict such as {{'rows': [4, 6]}}, not {given!r}")
+    grid = []
+    for name, choices in dict(given).items():
+        if name not in GRID_NAMES:
+            raise ValueError(f"option grid has no choice called {name!r}; there are {', '.join(GRID_NAMES)}")
+        values = list(choices) if isinstance(choices, Iterable) else [choices]
+        if not values or not all(isinstance(value, Integral) and int(value) > 0 for value in values):
+            raise ValueError(f"option grid needs whole numbers from 1 up for {name!r}, not {choices!r}")
+        if name == "lanes" and any(value & (value - 1) for value in values):
+            raise ValueError(f"option grid needs powers of two for 'lanes', not {choices!r}")
+        grid.append((name, tuple(sorted(set(map(int, values))))))
+    return tuple(sorted(grid))
+
+
+def _is_pair(item: object) -> bool:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+
+
 def _from_environment() -> Options:
     found: dict[str, Any] = {}
     for field in fields(Options):
         variable = f"JITGRAD_{field.name.upper()}"
-        if text := os.environ.get(variable):
+        kind = type(field.default)
+        if kind is not tuple and (text := os.environ.get(variable)):
             try:
-                found[field.name] = type(getattr(Options, field.name))(text)
+                found[field.name] = kind(text)
             except ValueError:
-                raise ValueError(f"{variable} must be a whole number, not {text!r}") from None
+                raise ValueError(f"{variable} must be a {'whole ' * (kind is int)}number, not {text!r}") from None
     return Options(**found)
 
 

@@ -1,4 +1,7 @@
-"""The `Schedule`: a kernel's loop nest as data."""
+"""The `Schedule`: a kernel's loop nest as data, and the edits that make one schedule from another.
+
+An edit knows nothing of the kernel. `legality.check_schedule` says whether its result fits.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
+from jitgrad.errors import ScheduleError
 from jitgrad.ir import UOp
 from jitgrad.schedule.ranges import reindex
 
@@ -88,3 +92,77 @@ class Schedule:
         """The same schedule for a kernel in which some nodes have been replaced. Their own stages are dropped."""
         kept = (stage for stage in self.stages if stage.value not in values)
         return replace(self, stages=tuple(replace(stage, value=reindex(stage.value, values)) for stage in kept))
+
+    def tile(self, axis: UOp, count: int) -> Schedule:
+        """Make blocks of `count` register tiles: of a parallel axis for each task, or of a contraction's reduction."""
+        place = self._walked(axis)
+        if all(loop.axis is not axis for loop in self.loops[:place]):
+            raise ScheduleError(f"tile: r{axis.arg} is neither parallel nor reduced by a contraction")
+        return self._with_loops({place: replace(self.loops[place], count=count)})
+
+    def parallel(self, axis: UOp, count: int | None = 1) -> Schedule:
+        """Cut an axis into tasks of `count` register tiles, inside the other cuts. With None, leave it whole."""
+        place, cut = self._walked(axis), Loop(axis, Kind.THREAD)
+        loops = list(self._with_loops({place: replace(self.loops[place], count=count)}).loops)
+        if count is None:
+            loops = [loop for loop in loops if loop != cut]
+        elif cut not in loops:
+            loops.insert(len(self.axes(Kind.THREAD)), cut)
+        return replace(self, loops=tuple(loops))
+
+    def reorder(self, *axes: UOp, tasks: bool = False) -> Schedule:
+        """Put the axes' loops in this order, in the places that they now have: those in a task, or those over tasks."""
+        moved = {}
+        for pieces in (
+            [self._pieces(axis, Kind.THREAD) for axis in axes if tasks],
+            [[self._walked(axis)] for axis in axes if not tasks],
+            [self._pieces(axis, Kind.REDUCE)[:-1] for axis in axes if not tasks],
+        ):
+            places = [place for own in pieces for place in own]
+            moved.update(zip(sorted(places), (self.loops[place] for place in places), strict=True))
+        if len(set(axes)) < len(axes):
+            raise ScheduleError("reorder: an axis is named twice")
+        return self._with_loops(moved)
+
+    def unroll(self, axis: UOp, count: int) -> Schedule:
+        """Hold `count` steps of an axis in registers together, or that many vectors if it is vectorised."""
+        return self._with_piece(Loop(axis, Kind.UPCAST, count))
+
+    def vectorize(self, axis: UOp, lanes: int) -> Schedule:
+        """Run `lanes` steps of an axis as one vector. One lane is no vector."""
+        return self._with_piece(Loop(axis, Kind.VECTOR, lanes))
+
+    def cache_read(
+        self, value: UOp, place: Place, axis: UOp | None = None, width: int | None = None, across: UOp | None = None
+    ) -> Schedule:
+        """Compute `value` ahead of its readers, in place of any stage that it has. See `Stage`."""
+        return replace(self, stages=(*self.uncached(value).stages, Stage(value, place, axis, width, across)))
+
+    def cache_write(self, fold: UOp, axis: UOp, across: UOp | None = None) -> Schedule:
+        """Keep a contraction's sums in scratch, and write them out with vectors along `axis`."""
+        return self.cache_read(fold, Place.BLOCK, axis, None, across)
+
+    def uncached(self, value: UOp) -> Schedule:
+        return replace(self, stages=tuple(stage for stage in self.stages if stage.value is not value))
+
+    def _pieces(self, axis: UOp, *kinds: Kind) -> list[int]:
+        return [place for place, loop in enumerate(self.loops) if loop.axis is axis and loop.kind in kinds]
+
+    def _walked(self, axis: UOp) -> int:
+        """The place of the loop that steps along an axis one register tile at a time."""
+        if not (places := self._pieces(axis, Kind.SERIAL, Kind.REDUCE)):
+            raise ScheduleError(f"the schedule has no loop over r{axis.arg}")
+        return places[-1]
+
+    def _with_loops(self, changes: Mapping[int, Loop]) -> Schedule:
+        return replace(self, loops=tuple(changes.get(place, loop) for place, loop in enumerate(self.loops)))
+
+    def _with_piece(self, piece: Loop) -> Schedule:
+        """A new piece of the register tile is the outermost of its kind. One of a single pass is left out."""
+        self._walked(piece.axis)
+        loops = list(self.loops)
+        if places := self._pieces(piece.axis, piece.kind):
+            loops[places[0]] = piece
+        else:
+            loops.insert(sum(loop.kind not in (piece.kind, Kind.VECTOR) for loop in loops), piece)
+        return replace(self, loops=tuple(loop for loop in loops if loop != replace(piece, count=1)))

@@ -1,0 +1,73 @@
+"""What each of a kernel's ranges is for, and the plainest schedules that run them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from jitgrad.ir import Ops, UOp
+from jitgrad.schedule.contraction import Contraction
+from jitgrad.schedule.fusion import row_axes
+from jitgrad.schedule.loops import Kind, Loop, Schedule
+from jitgrad.schedule.plan import Kernel
+
+
+@dataclass(frozen=True, eq=False)
+class Axes:
+    kernel: Kernel
+
+    @cached_property
+    def stored(self) -> list[UOp]:
+        return list(dict.fromkeys(axis for store in self.kernel.body.src for axis in store.bound_ranges))
+
+    @cached_property
+    def reduced(self) -> list[UOp]:
+        """Those that only reductions run through."""
+        bound = (axis for node in reversed(self.kernel.folds) for axis in node.bound_ranges)
+        return [axis for axis in dict.fromkeys(bound) if axis not in self.stored]
+
+    @cached_property
+    def all(self) -> list[UOp]:
+        """An axis comes after those that its extent depends on."""
+        return sorted([*self.stored, *self.reduced], key=lambda axis: len(axis.ranges))
+
+    @cached_property
+    def scanned(self) -> frozenset[UOp]:
+        return frozenset(node.src[1] for node in self.kernel.nodes if node.op is Ops.SCAN)
+
+    @cached_property
+    def in_order(self) -> tuple[UOp, ...]:
+        """Those along which a scatter's writes may collide."""
+        store = self.kernel.body.src[0]
+        return store.bound_ranges[: store.arg.ordered]
+
+    @cached_property
+    def deciding(self) -> frozenset[UOp]:
+        """Those that another's extent depends on."""
+        return frozenset().union(*(axis.src[0].ranges for axis in self.all))
+
+    @cached_property
+    def rows(self) -> frozenset[UOp]:
+        """Those whose points are independent of one another."""
+        return row_axes(self.kernel.body).difference(self.scanned, self.in_order)
+
+    @cached_property
+    def nests(self) -> frozenset[frozenset[UOp]]:
+        """Each set of axes that some value or statement varies with."""
+        return frozenset(node.ranges.union(node.bound_ranges) for node in self.kernel.nodes)
+
+    @cached_property
+    def contraction(self) -> Contraction | None:
+        domains = {frozenset(store.bound_ranges) for store in self.kernel.body.src}
+        return None if len(domains) > 1 or self.kernel.is_ordered else Contraction.find(self.kernel.body, *domains)
+
+    def plain(self) -> Schedule:
+        """One scalar loop for each axis, on one thread. It fits any kernel."""
+        return Schedule(tuple(Loop(axis, Kind.SERIAL if axis in self.stored else Kind.REDUCE) for axis in self.all))
+
+    def plain_contraction(self) -> Schedule:
+        """The Contract family's loops with blocks of one element. It needs a vector axis and longer blocks."""
+        loops = [Loop(axis, Kind.THREAD) for axis in self.stored]
+        loops += (Loop(axis, Kind.REDUCE) for axis in self.reduced)
+        loops += (Loop(axis, Kind.SERIAL, 1) for axis in self.stored)
+        return Schedule((*loops, *(Loop(axis, Kind.REDUCE, 1) for axis in self.reduced)), contract=True)
