@@ -84,7 +84,7 @@ def _from_environment() -> Options:
     found: dict[str, Any] = {}
     for field in fields(Options):
         variable = f"JITGRAD_{field.name.upper()}"
-        kind = type(field.default)
+        kind = type(getattr(Options, field.name))
         if kind is not tuple and (text := os.environ.get(variable)):
             try:
                 found[field.name] = kind(text)

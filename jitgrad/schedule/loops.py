@@ -112,7 +112,7 @@ class Schedule:
 
     def reorder(self, *axes: UOp, tasks: bool = False) -> Schedule:
         """Put the axes' loops in this order, in the places that they now have: those in a task, or those over tasks."""
-        moved = {}
+        moved: dict[int, Loop] = {}
         for pieces in (
             [self._pieces(axis, Kind.THREAD) for axis in axes if tasks],
             [[self._walked(axis)] for axis in axes if not tasks],
