@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
 
 from jitgrad.cpu.native import load_procedures
 from jitgrad.cpu.program import Launch, Operand
@@ -35,7 +34,7 @@ def launch_group(members: Sequence[Member], tasks: int, temporary_bytes: int) ->
     for member in members:
         words += Operand("literal", member.address), Operand("literal", len(member.operands))
         words += (word for source, operand in member.operands for word in (Operand("literal", source), operand))
-    return Launch(_address(), tuple(words), tasks)
+    return Launch(load_procedures(PROCEDURES).address(run_group.__name__), tuple(words), tasks)
 
 
 def run_group(code: Procedure, words: Word, first: Word, end: Word, scratch: Word) -> None:
@@ -51,6 +50,4 @@ def run_group(code: Procedure, words: Word, first: Word, end: Word, scratch: Wor
             member.set(member + (member[1] + 1) * (2 * WORD_BYTES))
 
 
-@cache
-def _address() -> int:
-    return load_procedures([run_group]).address(run_group.__name__)
+PROCEDURES = (run_group,)

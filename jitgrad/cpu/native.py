@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
 from typing import TypeVar
 
 from jitgrad.cpu.targets import host_target
-from jitgrad.llvm.loader import Library, compile_object
+from jitgrad.llvm.loader import Compilation, Library
 from jitgrad.llvm.procedures import WORD_BYTES, Definition, Procedure, Word, procedures_text
 
 T = TypeVar("T")
 
+_libraries: dict[tuple[Definition, ...], Library] = {}
 _add_reference = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 
 
@@ -21,9 +21,21 @@ def immortal(thing: T) -> T:
     return thing
 
 
-def load_procedures(definitions: Sequence[Definition]) -> Library:
+def compile_procedures(definitions: tuple[Definition, ...], helpers: int = 0) -> Compilation:
     target = host_target()
-    return immortal(Library(compile_object(procedures_text(definitions, target), target)))
+    return Compilation(procedures_text(definitions, target), target, helpers)
+
+
+def load_procedures(definitions: tuple[Definition, ...], object_code: bytes | None = None) -> Library:
+    """The process's one copy of them. It is compiled here unless it is loaded already or its code is given."""
+    if not are_loaded(definitions):
+        library = immortal(Library(object_code or compile_procedures(definitions).object_code()))
+        _libraries.setdefault(definitions, library)
+    return _libraries[definitions]
+
+
+def are_loaded(definitions: tuple[Definition, ...]) -> bool:
+    return definitions in _libraries
 
 
 def nanoseconds(code: Procedure, clock: int) -> Word:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import ctypes
 import os
 from contextlib import suppress
-from functools import cache
 
 from jitgrad.cpu import sharing
 from jitgrad.cpu.blocks import Block
 from jitgrad.cpu.native import immortal, load_procedures
 from jitgrad.cpu.sharing import MAX_THREADS, RECORD_BYTES, Pool
 from jitgrad.cpu.targets import host_target
-from jitgrad.llvm.loader import Library
 
 # The pool's record, a share for each thread, and room to align them.
 _memory = immortal(Block((MAX_THREADS + 2) * RECORD_BYTES))
@@ -24,7 +22,7 @@ _AddWorker = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
 def grow_pool(threads: int) -> None:
     """Start workers until they and a caller make `threads`. If the system refuses some, launches do without."""
-    library = _library()
+    library = load_procedures(sharing.PROCEDURES)
     _pool[Pool.SHARE_OUT] = library.address(sharing.share_out.__name__)
     add_worker = _AddWorker(library.address(sharing.add_worker.__name__))
     with suppress(MemoryError):
@@ -33,11 +31,6 @@ def grow_pool(threads: int) -> None:
             if not add_worker(POOL_ADDRESS, scratch.address):
                 break
     _pool[Pool.THREADS_ASKED] = max(threads, _pool[Pool.THREADS_ASKED])
-
-
-@cache
-def _library() -> Library:
-    return load_procedures(sharing.PROCEDURES)
 
 
 def _begin_without_workers() -> None:

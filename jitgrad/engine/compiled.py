@@ -9,9 +9,12 @@ from functools import lru_cache
 from jitgrad.cpu.launch import load_program
 from jitgrad.cpu.program import Operand
 from jitgrad.cpu.targets import host_target
-from jitgrad.engine.kernels import compile_kernels, statistics
+from jitgrad.engine import plain, store
+from jitgrad.engine.blueprint import Blueprint
+from jitgrad.engine.kernels import compile_kernels, helpers_for, statistics
 from jitgrad.engine.link import Linker, arguments_at
 from jitgrad.engine.pipeline import Job, plan_function
+from jitgrad.engine.runtime import loading_runtime
 from jitgrad.engine.timing import Stepper
 from jitgrad.ir import DType, Ops, UOp
 from jitgrad.ir.affine import evaluate, node_of
@@ -19,11 +22,12 @@ from jitgrad.ir.payloads import Function
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import toposort
 from jitgrad.schedule.arena import aligned
-from jitgrad.schedule.plan import Kernel
+from jitgrad.schedule.plan import Plan
 from jitgrad.schedule.rangeify import Updates
 from jitgrad.settings import Options
 
 CACHED_FUNCTIONS = 64
+"""The functions compiled last keep their code even if nothing else refers to them."""
 CACHED_BINDINGS = 256
 
 
@@ -42,14 +46,20 @@ class Executable:
 
 
 class Compiled:
-    def __init__(self, job: Job) -> None:
+    """A job's machine code. Given a blueprint it runs no pass, and has no `plan`."""
+
+    def __init__(self, job: Job, blueprint: Blueprint | None = None) -> None:
         self.job = job
-        self.plan = plan_function(job)
-        self.kernels = tuple(self.plan.kernels())
-        early = [step for step in self.plan.preparation if isinstance(step, Kernel)]
-        self._binaries = compile_kernels([*early, *self.kernels], job.target, job.options)
+        self.plan: Plan | None = None
+        with loading_runtime(job.options, helpers_for(job.target)):
+            if blueprint is None:
+                plan = self.plan = plan_function(job)
+                kernels = [*plan.with_steps(plan.preparation).kernels(), *plan.kernels()]
+                blueprint = Blueprint.of(plan, compile_kernels(kernels, job.target, job.options))
+                statistics.functions_compiled += 1
+        self.blueprint = blueprint
+        self.kernels = tuple(blueprint.routine.calls())
         self._bindings: dict[tuple[tuple[str, int], ...], Executable] = {}
-        statistics.functions_compiled += 1
 
     def bind(self, sizes: Mapping[str, int] | None = None) -> Executable:
         key = tuple(sorted(sizes.items())) if sizes else ()
@@ -60,32 +70,45 @@ class Compiled:
         return executable
 
     def _link(self, sizes: dict[str, int]) -> Executable:
-        plan, function = self.plan, self.job.function
+        routine, function = self.blueprint.routine, self.job.function
         for node in toposort(node_of(n) for each in function.params + function.results for n in each.shape):
             if node.op is Ops.SIZE and not node.vmin <= sizes.get(node.arg.name, -1) <= node.vmax:
                 raise ValueError(
                     f"size {node.arg.name} must be from {node.vmin} to {node.vmax}, not {sizes.get(node.arg.name)}"
                 )
-        linker = Linker(self._binaries, sizes, self.job.target.cores)
-        count = len(plan.inputs) + len(plan.outputs)
-        places = arguments_at(plan, [Operand(number) for number in range(count)])
-        needed = {buffer for step in plan.steps for buffer in step.reads}
+        linker = Linker(self.blueprint, sizes, self.job.target.cores)
+        count = len(routine.arguments)
+        places = arguments_at(routine, [Operand(number) for number in range(count)])
         offsets, prepared_bytes = {}, 0
-        for buffer in (buffer for step in plan.preparation for buffer in step.writes if buffer in needed):
+        for buffer in routine.prepared:
             offsets[buffer] = prepared_bytes
             prepared_bytes += aligned(max(linker.bytes_of(buffer), 1))
 
         def with_prepared(argument: int) -> dict[UOp, Operand]:
             return places | {buffer: Operand(argument, offset) for buffer, offset in offsets.items()}
 
-        whole = (plan.steps, with_prepared(count), count + bool(offsets))
-        call = Stepper.link(linker, *whole) if self.job.options.debug >= 2 else load_program(linker.link(*whole))
-        last = len(plan.inputs)
-        prepare = load_program(linker.link(plan.preparation, with_prepared(last), last + 1)) if offsets else None
+        whole = (with_prepared(count), count + bool(offsets))
+        call: Callable[..., None]
+        if self.plan and self.job.options.debug >= 2:
+            call = Stepper.link(self.plan.steps, linker, *whole)
+        else:
+            call = load_program(linker.link(routine.steps, *whole))
+        last = len(function.params)
+        prepare = load_program(linker.link(routine.preparation, with_prepared(last), last + 1)) if offsets else None
         updated = {result for result, _ in self.job.updates}
         results = (result for number, result in enumerate(function.results) if number not in updated)
         outputs = tuple((result.dtype, tuple(evaluate(n, sizes) for n in result.shape)) for result in results)
         return Executable(outputs, call, prepare, prepared_bytes)
+
+
+def _disk_key(job: Job) -> bytes | None:
+    """None if the job is not for the disk cache. `debug` is there to show the compiling."""
+    if job.options.debug or store.folder_of(job.options) is None:
+        return None
+    try:
+        return plain.encode(replace(job, options=replace(job.options, cache_dir="")))
+    except plain.NotPlainError:  # such as a user's composite, whose decomposition could depend on anything
+        return None
 
 
 def target_for(options: Options, target: Target | None = None) -> Target:
@@ -102,4 +125,12 @@ def compile_function(
 
     An updated parameter overlaps no other argument. Every index check runs before any update is written.
     """
-    return Compiled(Job(function, target_for(options), options, updates, constants))
+    job = Job(function, target_for(options), options, updates, constants)
+    key = _disk_key(job)
+    if key and (entry := store.read(key, options)):
+        statistics.functions_loaded += 1
+        return Compiled(job, Blueprint.from_bytes(entry))
+    compiled = Compiled(job)
+    if key:
+        store.write(key, compiled.blueprint.to_bytes(), options)
+    return compiled

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakValueDictionary
 
 from jitgrad.engine.pipeline import build_tiles
@@ -12,18 +14,23 @@ from jitgrad.ir import UOp
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.target import Target
 from jitgrad.llvm.emitter import emit_kernel
-from jitgrad.llvm.loader import Library, compile_object
+from jitgrad.llvm.loader import Compilation, Library
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.plan import Kernel
 from jitgrad.settings import Options
 
+MODULE_CHARACTERS = 30_000
+"""LLVM takes about 15 ms over this much text, and each module costs 2 ms more. Threads share out whole modules."""
+_MODULES_AHEAD = 4  # for each helper; this bounds LLVM's memory, and the work that goes on after Ctrl-C
+
 
 @dataclass
 class Statistics:
-    """How much this process has compiled."""
+    """How much this process has compiled, and how many functions it has taken from the disk cache instead."""
 
     kernels_compiled: int = 0
     functions_compiled: int = 0
+    functions_loaded: int = 0
 
 
 statistics = Statistics()
@@ -33,14 +40,15 @@ statistics = Statistics()
 class Binary:
     """`arguments` are in the kernel's canonical names."""
 
-    library: Library
-    address: int
+    symbol: str
     arguments: tuple[UOp, ...]
     tasks: Index
     scratch_bytes: int
+    library: Library
 
 
 _Key = tuple[UOp, Schedule | None, Target]
+_Draft = Callable[[Library], Binary]
 _binaries: WeakValueDictionary[_Key, Binary] = WeakValueDictionary()
 
 
@@ -51,17 +59,43 @@ def compile_kernels(
     forms = {kernel: kernel.canonical() for kernel in kernels}
     wanted = {(form.body, form.schedule, target): form for form, _ in forms.values()}
     found = {key: binary for key in wanted if (binary := _binaries.get(key))}
-    if missing := {key: build_tiles(form, target, options) for key, form in wanted.items() if key not in found}:
-        emitted = [emit_kernel(tiles, f"{tiles.name}.{n}", target) for n, tiles in enumerate(missing.values())]
-        library = Library(compile_object("\n".join(each.text for each in emitted), target))
-        for (key, tiles), code in zip(missing.items(), emitted, strict=True):
-            address = library.address(code.symbol)
-            found[key] = _binaries[key] = Binary(library, address, tiles.arguments, tiles.tasks, code.scratch_bytes)
-            if options.debug:
-                print(f"jitgrad: compiled {tiles.name}", file=sys.stderr)
-        statistics.kernels_compiled += len(missing)
+    missing = {key: form for key, form in wanted.items() if key not in found}
+    for compilation, drafts in _compilations(missing, target, options):
+        library = Library(compilation.object_code())
+        for key, draft in drafts.items():
+            found[key] = _binaries[key] = draft(library)
+        statistics.kernels_compiled += len(drafts)
     compiled = {}
     for kernel, (form, buffers) in forms.items():
         binary = found[form.body, form.schedule, target]
         compiled[kernel] = binary, tuple(buffers.get(argument, argument) for argument in binary.arguments)
     return compiled
+
+
+def helpers_for(target: Target) -> int:
+    """How many threads generate code beside the caller's."""
+    return target.cores if target.cores > 1 else 0
+
+
+def _compilations(
+    kernels: Mapping[_Key, Kernel], target: Target, options: Options
+) -> Iterator[tuple[Compilation, dict[_Key, _Draft]]]:
+    """Lower the kernels while LLVM works on the earlier ones. Each module is given once it is time to collect it."""
+    helpers = helpers_for(target)
+    started: deque[tuple[Compilation, dict[_Key, _Draft]]] = deque()
+    text, drafts = "", dict[_Key, _Draft]()
+    for count, (key, kernel) in enumerate(kernels.items(), 1):
+        tiles = build_tiles(kernel, target, options)
+        code = emit_kernel(tiles, f"{tiles.name}.{count}", target)
+        text += code.text
+        drafts[key] = partial(Binary, code.symbol, tiles.arguments, tiles.tasks, code.scratch_bytes)
+        if options.debug:
+            print(f"jitgrad: compiled {tiles.name}", file=sys.stderr)
+        if count == len(kernels):
+            yield Compilation(text, target), drafts
+        elif len(text) >= MODULE_CHARACTERS:
+            started.append((Compilation(text, target, helpers), drafts))
+            text, drafts = "", {}
+        while started and (started[0][0].is_ready or len(started) > _MODULES_AHEAD * helpers):
+            yield started.popleft()
+    yield from reversed(started)  # helpers take them from the front

@@ -1,30 +1,26 @@
-"""The link step: given a plan, its kernels' code and the run-time sizes, a program for the native routine."""
+"""The link step: given a blueprint and the run-time sizes, a program for the native routine."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from jitgrad.cpu import program
 from jitgrad.cpu.groups import Member, Source, launch_group
 from jitgrad.cpu.program import Jump, Launch, Operand, Program, Require
-from jitgrad.engine.kernels import Binary
+from jitgrad.engine.blueprint import Blueprint, Call, Check, Group, Repeat, Routine, Step, in_order
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import evaluate
 from jitgrad.schedule.arena import Arena
-from jitgrad.schedule.plan import Check, Group, Kernel, Plan, Repeat, Step
 
 UNKNOWN_WORK = 10**9
 """For a kernel with run-time sizes, which may take long."""
 
 
 class Linker:
-    def __init__(
-        self, binaries: Mapping[Kernel, tuple[Binary, tuple[UOp, ...]]], sizes: Mapping[str, int], threads: int
-    ) -> None:
-        self.binaries, self.sizes, self.threads = binaries, sizes, threads
+    def __init__(self, blueprint: Blueprint, sizes: Mapping[str, int], threads: int) -> None:
+        self.blueprint, self.sizes, self.threads = blueprint, sizes, threads
         self.steps: list[program.Step] = []
-        self.used: list[Binary] = []
         self.work = self.scratch_bytes = 0
 
     def bytes_of(self, buffer: UOp) -> int:
@@ -32,21 +28,19 @@ class Linker:
 
     def link(self, steps: Sequence[Step], places: Mapping[UOp, Operand], arguments: int) -> Program:
         """`places` has the buffers that are not temporary."""
-        self.steps, self.used, self.work, self.scratch_bytes = [], [], 0, 0
+        self.steps, self.work, self.scratch_bytes = [], 0, 0
         arena_bytes = self._add(steps, places, 0)
-        return Program(
-            tuple(self.steps), arguments, arena_bytes, self.scratch_bytes, self.threads, self.work, tuple(self.used)
-        )
+        owners = (self.blueprint.libraries, self.blueprint.binaries)
+        return Program(tuple(self.steps), arguments, arena_bytes, self.scratch_bytes, self.threads, self.work, owners)
 
-    def arena(self, steps: Sequence[Step], fixed: Mapping[UOp, object]) -> Arena[Hashable]:
+    def arena(self, steps: Sequence[Step], fixed: Collection[UOp]) -> Arena[Hashable]:
         """A loop's own temporaries are one more buffer, which lives for that step."""
         uses: list[list[tuple[Hashable, int]]] = []
         for step in steps:
-            buffers = sorted((step.reads | step.writes) - fixed.keys(), key=lambda buffer: buffer.arg.number)
+            buffers = in_order(each for each in step.operands if each.op is Ops.MEMORY and each not in fixed)
             uses.append([(buffer, self.bytes_of(buffer)) for buffer in buffers])
             if isinstance(step, Repeat):
-                plans = (step.condition, step.body)
-                inner = (self.arena(plan.steps, dict.fromkeys(plan.inputs + plan.outputs)).size for plan in plans)
+                inner = (self.arena(each.steps, set(each.arguments)).size for each in (step.condition, step.body))
                 uses[-1] += (step, max(inner)), (step.condition, 1)
         return Arena(uses)
 
@@ -60,35 +54,32 @@ class Linker:
 
         for step in steps:
             if isinstance(step, Check):
-                self.steps.append(Require(place(step.flag), step.message))
+                self.steps.append(Require(place(*step.operands), step.message))
             elif isinstance(step, Repeat):
                 self._repeat(step, [place(each) for each in step.operands], place(step.condition), place(step).offset)
             elif isinstance(step, Group):
                 self._group(step, place)
             else:
-                binary, arguments = self.binaries[step]
-                sizes = {a: Operand("literal", self.sizes[a.arg.name]) for a in arguments if a.op is Ops.SIZE}
-                operands = tuple(sizes.get(argument) or place(argument) for argument in arguments)
-                self.steps.append(Launch(binary.address, operands, evaluate(binary.tasks, self.sizes)))
-                self.used.append(binary)
-                self.scratch_bytes = max(self.scratch_bytes, binary.scratch_bytes)
-                self.work += step.schedule.cycles if step.schedule and not sizes else UNKNOWN_WORK
+                sizes = {a: Operand("literal", self.sizes[a.arg.name]) for a in step.operands if a.op is Ops.SIZE}
+                operands = tuple(sizes.get(argument) or place(argument) for argument in step.operands)
+                self.steps.append(Launch(self._address(step), operands, evaluate(step.tasks, self.sizes)))
+                self.scratch_bytes = max(self.scratch_bytes, step.scratch_bytes)
+                self.work += UNKNOWN_WORK if step.cycles is None or sizes else step.cycles
         return arena.size
 
+    def _address(self, call: Call) -> int:
+        return self.blueprint.libraries[call.library].address(call.symbol)
+
     def _group(self, group: Group, place: Callable[[UOp], Operand]) -> None:
-        arena = self.arena(group.kernels, dict.fromkeys(group.reads | group.writes))
+        arena = self.arena(group.calls, set(group.operands))
 
         def operand(argument: UOp) -> tuple[Source, Operand]:
-            if argument in group.local:
+            if argument in arena.offsets:
                 return Source.SCRATCH, Operand("literal", arena.offsets[argument])
             return (Source.TASK, Operand("literal")) if argument.op is Ops.SIZE else (Source.NOTHING, place(argument))
 
-        members = []
-        for kernel in group.kernels:
-            binary, arguments = self.binaries[kernel]
-            members.append(Member(binary.address, list(map(operand, arguments))))
-            self.used.append(binary)
-            self.scratch_bytes = max(self.scratch_bytes, arena.size + binary.scratch_bytes)
+        members = [Member(self._address(call), list(map(operand, call.operands))) for call in group.calls]
+        self.scratch_bytes = max(self.scratch_bytes, *(arena.size + call.scratch_bytes for call in group.calls))
         self.steps.append(launch_group(members, group.blocks, arena.size))
         self.work += UNKNOWN_WORK
 
@@ -102,5 +93,5 @@ class Linker:
         self.steps[test] = replace(leave, to=len(self.steps))
 
 
-def arguments_at(plan: Plan, places: Sequence[Operand]) -> dict[UOp, Operand]:
-    return dict(zip(plan.inputs + plan.outputs, places, strict=True))
+def arguments_at(routine: Routine, places: Sequence[Operand]) -> dict[UOp, Operand]:
+    return dict(zip(routine.arguments, places, strict=True))

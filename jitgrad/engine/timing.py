@@ -31,10 +31,12 @@ class Stepper:
     arena_bytes: int
 
     @staticmethod
-    def link(linker: Linker, steps: Sequence[Step], places: Mapping[UOp, Operand], arguments: int) -> Stepper:
-        arena = linker.arena(steps, places)
+    def link(steps: Sequence[Step], linker: Linker, places: Mapping[UOp, Operand], arguments: int) -> Stepper:
+        """`steps` are those of the plan that the linker's blueprint was made from."""
+        compiled = linker.blueprint.routine.steps
+        arena = linker.arena(compiled, places)
         temporaries = {key: Operand(arguments, at) for key, at in arena.offsets.items() if isinstance(key, UOp)}
-        programs = [linker.link([step], {**places, **temporaries}, arguments + 1) for step in steps]
+        programs = [linker.link([step], {**places, **temporaries}, arguments + 1) for step in compiled]
         return Stepper(steps, list(map(load_program, programs)), arena.size)
 
     def seconds(self, *arguments: Any) -> list[float]:

@@ -5,6 +5,7 @@ The text is a module's functions and globals. It is taken to be optimised alread
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
 import threading
@@ -17,16 +18,26 @@ from typing import Any
 
 import llvmlite
 from llvmlite import binding
+from llvmlite.binding import ffi
 
 from jitgrad.errors import CompilerError
 from jitgrad.ir.target import Target
+from jitgrad.llvm.background import SEATS, Errand
 
 LLVMLITE_VERSION: str = llvmlite.__version__
 
-# Every use of LLVM holds this lock, and so does a fork: a child never inherits LLVM halfway through a change.
-# It is re-entrant because the garbage collector may drop a library at any point.
+# Every use of LLVM holds this lock, except code generation, which holds a seat. A fork holds the seats and then the
+# lock, so a child never inherits LLVM halfway through a change. The lock is re-entrant because the garbage collector
+# may drop a library at any point.
 _lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+for _held in (_lock, *SEATS):  # the last to be registered is the first to be taken
+    os.register_at_fork(before=_held.acquire, after_in_parent=_held.release, after_in_child=_held.release)
+
+# What `TargetMachine.emit_object` calls, but outside the one lock that llvmlite puts around every call. LLVM lets
+# threads generate code at once if each has its own context and target machine.
+_emit_to_memory = ctypes.CFUNCTYPE(
+    ffi.LLVMMemoryBufferRef, ffi.LLVMTargetMachineRef, ffi.LLVMModuleRef, ctypes.c_int, ctypes.POINTER(ctypes.c_char_p)
+)(("LLVMPY_TargetMachineEmitToMemory", ffi.lib))
 
 # On vector kernels, level 1 gives code as fast as 2 and 3 do in a tenth less time; 0 spills every accumulator.
 _CODE_GENERATION_LEVEL = 1
@@ -56,31 +67,63 @@ def host_processor() -> Processor:
 
 def module_text(text: str, target: Target) -> str:
     """The whole module: `text` under the target's triple and data layout."""
-    with _lock, _machine(target).target_data as layout:
-        return f'target datalayout = "{layout}"\ntarget triple = "{target.triple}"\n\n{text}'
+    return f'target datalayout = "{_data_layout(target)}"\ntarget triple = "{target.triple}"\n\n{text}'
+
+
+class Compilation:
+    """A module on its way to object code. It is parsed at once, and up to `helpers` threads may take it from there.
+
+    A helper waits milliseconds for the GIL after each call into LLVM, so it makes only the long one.
+    """
+
+    def __init__(self, text: str, target: Target, helpers: int = 0) -> None:
+        self._target = target
+        self._handles = _handles_of(self)
+        self._machine, self._module = _parse(text, target, self._handles)
+        self._error = self._handles.enter_context(ffi.OutputString())
+        self._errand = Errand(self._generate, helpers)
+
+    @property
+    def is_ready(self) -> bool:
+        return self._errand.is_done
+
+    def object_code(self) -> bytes:
+        """Finish, and free what LLVM holds. It can be asked for once."""
+        self._errand.finish()
+        with _lock, self._handles:
+            if not self._buffer:
+                raise CompilerError(f"LLVM cannot compile for {self._target.name}: {self._error}")
+            start, size = ffi.lib.LLVMPY_GetBufferStart(self._buffer), ffi.lib.LLVMPY_GetBufferSize(self._buffer)
+            return ctypes.string_at(start, size)
+
+    def _generate(self) -> None:
+        self._buffer = _emit_to_memory(self._machine, self._module, True, self._error)
+        self._handles.callback(ffi.lib.LLVMPY_DisposeMemoryBuffer, self._buffer)  # it accepts null
 
 
 def compile_object(text: str, target: Target) -> bytes:
-    with _verified_module(text, target) as module:
-        return bytes(_machine(target).emit_object(module))
+    return Compilation(text, target).object_code()
 
 
 def assembly(text: str, target: Target) -> str:
-    with _verified_module(text, target) as module:
-        return str(_machine(target).emit_assembly(module))
+    with _lock, ExitStack() as handles:
+        machine, module = _parse(text, target, handles)
+        with _reported(f"compile for {target.name}"):
+            return str(machine.emit_assembly(module))
 
 
 class Library:
     """Object code loaded into this process. Its addresses are valid for as long as the library lives."""
 
-    def __init__(self, object_bytes: bytes) -> None:
+    def __init__(self, object_code: bytes) -> None:
+        self.object_code = object_code
         self._addresses: dict[str, int] = {}
         with _lock, _reported("load object code"):
             number = next(_library_numbers)
             self._name = f"library{number}"
             self._engine = _engine(number // _LIBRARIES_PER_ENGINE)
             self._trackers = _handles_of(self, self._engine)
-            builder = binding.JITLibraryBuilder().add_object_img(object_bytes).add_current_process()
+            builder = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
             self._trackers.enter_context(builder.link(self._engine.jit, self._name))
 
     def address(self, name: str) -> int:
@@ -127,17 +170,14 @@ def _reported(action: str) -> Iterator[None]:
         raise CompilerError(f"LLVM cannot {action}: {error}") from None
 
 
-@contextmanager
-def _verified_module(text: str, target: Target) -> Iterator[Any]:
-    # A context never frees its types and constants, so each module has its own.
-    with (
-        _lock,
-        _reported(f"compile for {target.name}"),
-        binding.create_context() as context,
-        binding.parse_assembly(module_text(text, target), context) as module,
-    ):
+def _parse(text: str, target: Target, handles: ExitStack) -> tuple[Any, Any]:
+    """A new target machine and the verified module, which `handles` will close."""
+    with _lock, _reported(f"compile for {target.name}"):
+        # A context never frees its types and constants, so each module has its own.
+        context, machine = handles.enter_context(binding.create_context()), handles.enter_context(_new_machine(target))
+        module = handles.enter_context(binding.parse_assembly(module_text(text, target), context))
         module.verify()
-        yield module
+        return machine, module
 
 
 @cache
@@ -146,19 +186,20 @@ def _start_llvm() -> None:
     binding.initialize_all_asmprinters()
 
 
-def _machine(target: Target) -> Any:
-    return _machine_for(target.triple, target.cpu, target.features)
+@lru_cache(maxsize=16)
+def _data_layout(target: Target) -> str:
+    with _lock, _new_machine(target) as machine, machine.target_data as layout:
+        return str(layout)
 
 
-@cache
-def _machine_for(triple: str, cpu: str, features: frozenset[str]) -> Any:
+def _new_machine(target: Target) -> Any:
     _start_llvm()
-    switches = [f"+{name}" for name in sorted(features)]
+    switches = [f"+{name}" for name in sorted(target.features)]
     host = host_processor()
-    if (triple, cpu) == (host.triple, host.cpu):
+    if (target.triple, target.cpu) == (host.triple, host.cpu):
         # A processor's name implies features that a hypervisor or the system may have turned off.
-        switches += [f"-{name}" for name in sorted(host.missing_features - features)]
+        switches += [f"-{name}" for name in sorted(host.missing_features - target.features)]
     # The small code model reaches constants relative to the program counter, which spends no register on them.
-    return binding.Target.from_triple(triple).create_target_machine(
-        cpu, ",".join(switches), opt=_CODE_GENERATION_LEVEL, reloc="pic", codemodel="small"
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, ",".join(switches), opt=_CODE_GENERATION_LEVEL, reloc="pic", codemodel="small"
     )

@@ -1,0 +1,29 @@
+"""The native routine, the pool and the runner of groups: from the disk cache, or compiled beside the first function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from jitgrad.cpu import groups, routine, sharing
+from jitgrad.cpu.native import are_loaded, compile_procedures, load_procedures
+from jitgrad.engine import store
+from jitgrad.settings import Options
+
+_PARTS = {b"routine": routine.PROCEDURES, b"pool": sharing.PROCEDURES, b"groups": groups.PROCEDURES}
+
+
+@contextmanager
+def loading_runtime(options: Options, helpers: int) -> Iterator[None]:
+    """All the parts are loaded when the block ends. Up to `helpers` threads compile them meanwhile."""
+    compilations = {}
+    for key, procedures in _PARTS.items():
+        if not are_loaded(procedures):
+            if object_code := store.read(key, options):
+                load_procedures(procedures, object_code)
+            else:
+                compilations[key] = compile_procedures(procedures, helpers)
+    yield
+    for key, compilation in reversed(compilations.items()):  # helpers take them from the front
+        load_procedures(_PARTS[key], object_code := compilation.object_code())
+        store.write(key, object_code, options)
