@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 
 from jitgrad.ir import dtypes
 from jitgrad.ir.bounds import product_bounds
@@ -20,6 +21,9 @@ Product = tuple[UOp, ...]
 Terms = dict[Product, int]
 TRUE, FALSE = UOp.const(dtypes.bool, True), UOp.const(dtypes.bool, False)
 _ZERO = UOp.const(dtypes.int64, 0)
+_CONST, _AFFINE, _IMOD = Ops.CONST, Ops.AFFINE, Ops.IMOD  # quicker to read than members of an Enum
+_CANONICAL = frozenset({_AFFINE, Ops.IDIV, _IMOD, Ops.LE, Ops.AND, Ops.NOT, Ops.WHERE, Ops.LOAD, Ops.MIN, Ops.MAX})
+"""The operations that `rebuild` has a rule for."""
 
 
 class Affine:
@@ -49,7 +53,7 @@ class Affine:
         return " + ".join("*".join(factors) for factors in products).replace("+ -", "- ")
 
     def __add__(self, other: Index) -> Index:
-        if other == 0:
+        if not other:
             return self
         terms = self.terms.copy()
         for product, coefficient in terms_of(other).items():
@@ -99,8 +103,7 @@ class Affine:
         return low, high
 
 
-def _age(atom: UOp) -> int:
-    return atom.serial
+_age = attrgetter("serial")
 
 
 def terms_of(index: Index) -> Terms:
@@ -113,7 +116,7 @@ def from_terms(terms: Terms) -> Index:
     if not terms or (len(terms) == 1 and () in terms):
         return terms.get((), 0)
     for product, coefficient in terms.items():
-        if len(product) == 1 and product[0].op is Ops.IMOD:  # x // n * n + x % n is x
+        if len(product) == 1 and product[0].op is _IMOD:  # x // n * n + x % n is x
             dividend, divisor = (index_of(source) for source in product[0].src)
             if isinstance(divisor, int) and len(terms) > 1:
                 whole = _quotient(dividend, divisor) * (divisor * coefficient)
@@ -130,9 +133,9 @@ def size(name: str, low: int = 0, high: int = 2**40) -> Index:
 
 def index_of(node: UOp) -> Index:
     """The index that an int64 node computes."""
-    if node.op is Ops.CONST:
+    if node.op is _CONST:
         return int(node.arg)
-    if node.op is not Ops.AFFINE:
+    if node.op is not _AFFINE:
         return Affine({(node,): 1})
     if node._index is None:
         node._index = combine(node, [index_of(source) for source in node.src])
@@ -168,7 +171,7 @@ def node_of(index: Index) -> UOp:
 
 
 def atoms_of(index: Index) -> list[UOp]:
-    return sorted({atom for product in terms_of(index) for atom in product}, key=_age)
+    return sorted(set().union(*terms_of(index)), key=_age)
 
 
 def ranges_of(indices: Iterable[Index]) -> frozenset[UOp]:
@@ -177,8 +180,11 @@ def ranges_of(indices: Iterable[Index]) -> frozenset[UOp]:
 
 def coefficient_of(index: Index, atom: UOp) -> Index:
     """What multiplies `atom` in `index`. Uses of it inside other atoms do not count."""
-    terms = terms_of(index).items()
-    return from_terms({tuple(a for a in product if a is not atom): c for product, c in terms if atom in product})
+    terms = terms_of(index)
+    products = [product for product in terms if atom in product]
+    if not products or products == [(atom,)]:
+        return terms.get((atom,), 0)
+    return from_terms({tuple(a for a in product if a is not atom): terms[product] for product in products})
 
 
 def lower(index: Index) -> int:
@@ -334,7 +340,9 @@ def rebuild(node: UOp, src: list[UOp]) -> UOp:
     """`node` over new sources, with indices and masks in canonical form again."""
     if tuple(src) == node.src:
         return node
-    if node.op is Ops.AFFINE:
+    if node.op not in _CANONICAL:
+        return node.replace(src=src)
+    if node.op is _AFFINE:
         return node_of(combine(node, [index_of(source) for source in src]))
     if node.op in (Ops.IDIV, Ops.IMOD):
         return node_of(divide(index_of(src[0]), index_of(src[1]))[node.op is Ops.IMOD])

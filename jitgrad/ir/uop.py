@@ -29,7 +29,9 @@ class Origin(NamedTuple):
 _interned: dict[tuple[Any, ...], ref[UOp]] = {}
 _remove_if_dead = partial(_remove_dead_weakref, _interned)
 _serials = itertools.count()
+# Looking a member up on an Enum takes Python 3.11 five times as long as reading a global.
 _CONST, _LEAF, _DETACH, _WHERE = Ops.CONST, Ops.LEAF, Ops.DETACH, Ops.WHERE
+_SINK, _RANGE, _FOLD, _STORE = Ops.SINK, Ops.RANGE, Ops.FOLD, Ops.STORE
 _bits = struct.Struct("d").pack
 _KEEP: Any = object()
 
@@ -47,7 +49,7 @@ class UOp(Operators):
 
     __slots__ = (
         *("op", "dtype", "src", "arg", "shape", "serial", "tracked", "origin", "value"),
-        *("_bounds", "_ranges", "_index", "__weakref__"),
+        *("_bounds", "_ranges", "_index", "_below", "__weakref__"),
     )
 
     op: Ops
@@ -65,6 +67,7 @@ class UOp(Operators):
     _bounds: Bounds | None
     _ranges: frozenset[UOp] | None
     _index: Any
+    _below: tuple[UOp, ...] | None
 
     def __new__(cls, op: Ops, dtype: DType, src: Iterable[UOp] = (), arg: Any = None) -> UOp:
         src = tuple(src)
@@ -83,7 +86,7 @@ class UOp(Operators):
         node.arg = arg
         node.shape = SHAPE_RULES[op](src, arg)
         node.serial = next(_serials)
-        node.origin = node.value = node._bounds = node._ranges = node._index = None
+        node.origin = node.value = node._bounds = node._ranges = node._index = node._below = None
         node.tracked = op is _LEAF
         for source in src:
             if source.tracked:
@@ -163,7 +166,11 @@ class UOp(Operators):
 
     def toposort(self, enter: Callable[[UOp], bool] | None = None) -> list[UOp]:
         """Every node under this one, sources first. A node that `enter` refuses is listed without its sources."""
-        return toposort((self,), enter)
+        if enter is not None or self.op is not _SINK:
+            return toposort((self,), enter)
+        if self._below is None:  # every pass asks this of the same kernels
+            self._below = tuple(toposort(self.src))
+        return [*self._below, self]
 
     def substitute(self, replacements: Mapping[UOp, UOp]) -> UOp:
         """This graph with some nodes replaced. The replacements are not searched again."""
@@ -203,7 +210,7 @@ class UOp(Operators):
     @property
     def bound_ranges(self) -> tuple[UOp, ...]:
         """The ranges that a FOLD or STORE runs through."""
-        return self.src[1:] if self.op is Ops.FOLD else self.src[4:] if self.op is Ops.STORE else ()
+        return self.src[1:] if self.op is _FOLD else self.src[4:] if self.op is _STORE else ()
 
 
 class _Draft(UOp):
@@ -218,7 +225,7 @@ _draft: type[UOp] = _Draft
 
 
 def _free_ranges(node: UOp) -> frozenset[UOp]:
-    found = frozenset((node,) if node.op is Ops.RANGE else ())
+    found = frozenset((node,) if node.op is _RANGE else ())
     for source in node.src:
         if not (more := source.ranges) <= found:
             found = found | more if found else more
