@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from jitgrad.autodiff.elementwise import Gradients
-from jitgrad.ir import Ops, UOp
+from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir.affine import upper
 from jitgrad.ir.payloads import Composite
 from jitgrad.ir.shapes import element_count
 from jitgrad.ops import nodes
 from jitgrad.ops.contraction import Contraction
 from jitgrad.ops.elementwise import Clip, LogAddExp, exp
+from jitgrad.ops.linalg import matmul
+from jitgrad.ops.manipulation import matrix_transpose
 from jitgrad.ops.neural.activations import Hardtanh, LogSoftmax, Relu, Sigmoid, Softmax, sigmoid, softmax
+from jitgrad.ops.neural.attention import Attention
 from jitgrad.ops.neural.convolution import Convolution, Sliding, TransposedConvolution, WeightGradient
 from jitgrad.ops.neural.losses import BinaryCrossEntropy, Surprise, class_axis
 from jitgrad.ops.neural.normalization import Normalize
 from jitgrad.ops.neural.pooling import FirstMaximum
 from jitgrad.rewrite import PatternMatcher, UPat
 
+_MOST_WEIGHTS_KEPT = 256 * 256  # for each head of attention: up to here, they take little more room than its inputs
 _LEAST_VARIANCE = 1e-12  # where PyTorch holds `p * (1 - p)` in the gradient of binary cross-entropy
 
 
@@ -97,11 +102,14 @@ def _normalize(ctx: UOp, y: UOp) -> Gradients:
 
 
 def _first_maximum(ctx: UOp, y: UOp) -> Gradients:
+    """The place of each winner is kept in a byte where it fits, so that the patches need not be read again."""
     (patches,), rank = y.src, len(y.shape)
-    taps = nodes.reshape(patches, (*y.shape, element_count(patches.shape[rank:])))
-    winners = nodes.along(nodes.reshape(nodes.argmax(taps, rank), y.shape), patches.shape, 0)
+    dtype = dtypes.uint8 if upper(element_count(patches.shape[rank:])) <= 255 else dtypes.int64
     places = nodes.expand(nodes.flat_positions(patches.shape[rank:]), patches.shape)
-    return (places.eq(winners).where(nodes.along(ctx, patches.shape, 0), 0),)
+    wins = patches.eq(nodes.along(y, patches.shape, 0)) | patches.ne(patches)
+    first = nodes.reduce(Ops.MIN, wins.where(places.cast(dtypes.int32), 2**31 - 1), range(rank, len(patches.shape)))
+    winners = nodes.expand(first.cast(dtype), patches.shape).cast(dtypes.int32)
+    return (places.cast(dtypes.int32).eq(winners).where(nodes.along(ctx, patches.shape, 0), 0),)
 
 
 def _slid(kind: type[Sliding], y: UOp, like: UOp, *sources: UOp) -> UOp:
@@ -126,6 +134,42 @@ def _weight_gradient(ctx: UOp, y: UOp) -> Gradients:
     return _slid(TransposedConvolution, y, image, features, ctx), _slid(Convolution, y, features, image, ctx)
 
 
+def _attention(ctx: UOp, y: UOp) -> Gradients:
+    """Long sequences compute the weights anew for each gradient, so that no step needs them all at once."""
+    operation: Attention = y.arg
+    sources = y.src
+    query, key, value = sources[:3]
+    long = upper(query.shape[-2] * key.shape[-2]) > _MOST_WEIGHTS_KEPT
+    normalizer = operation.normalizer(sources)
+    seed = operation.by_group(ctx)
+    seed = seed * nodes.expand(normalizer, seed.shape)
+    drift = nodes.reduce(Ops.ADD, seed * operation.by_group(y), (len(seed.shape) - 1,))
+
+    def weights(tag: str) -> UOp:
+        return operation.weights(nodes.stored(query, tag) if long else query, sources)
+
+    def of_scores(tag: str) -> UOp:
+        of_weights = matmul(nodes.stored(seed, tag if long else ""), matrix_transpose(operation.shared(value)))
+        of_weights = operation.dropped(of_weights, sources) - nodes.expand(drift, of_weights.shape)
+        return of_weights * nodes.expand(weights(tag), of_weights.shape)
+
+    def summed(gradient: UOp, source: UOp, spread: UOp) -> UOp:
+        return nodes.reshape(nodes.sum_to(gradient, spread.shape), source.shape)
+
+    of_query = matmul(of_scores("query"), operation.shared(key)) * operation.factor(query)
+    of_key = matmul(matrix_transpose(of_scores("key")), operation.by_group(query)) * operation.factor(query)
+    of_value = matmul(matrix_transpose(operation.dropped(weights("value"), sources)), nodes.stored(seed))
+    others: list[UOp | None] = [None] * (len(sources) - 3)
+    if operation.masked and sources[3].dtype.is_float:
+        others[0] = nodes.sum_to(nodes.reshape(of_scores("mask"), (*y.shape[:-1], key.shape[-2])), sources[3].shape)
+    return (
+        summed(of_query, query, operation.by_group(query)),
+        summed(of_key, key, operation.shared(key)),
+        summed(of_value, value, operation.shared(value)),
+        *others,
+    )
+
+
 composite_rules = PatternMatcher(
     [
         (_composite(Contraction), _contraction),
@@ -139,6 +183,7 @@ composite_rules = PatternMatcher(
         (_composite(Surprise), _surprise),
         (_composite(BinaryCrossEntropy), _binary_cross_entropy),
         (_composite(Normalize), _normalize),
+        (_composite(Attention), _attention),
         (_composite(FirstMaximum), _first_maximum),
         (_composite(Convolution), _convolution),
         (_composite(TransposedConvolution), _transposed_convolution),

@@ -149,6 +149,7 @@ structural_rules = PatternMatcher(
         (UPat(Ops.CUMULATIVE, name="y"), _running_product),
         (UPat(Ops.GATHER, name="y"), _gather),
         (UPat(Ops.SCATTER, name="y"), _scatter),
+        (UPat(Ops.STORED), lambda ctx: (ctx,), "stored"),
         (UPat(Ops.CHECK), lambda ctx: (ctx, None), "check"),
         (UPat(Ops.LEAF), lambda ctx: (ctx,), "leaf"),
         (UPat(Ops.RESULT), _loop),

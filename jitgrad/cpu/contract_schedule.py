@@ -1,39 +1,62 @@
-"""The CPU's schedule for a contraction: the register tile, the blocks for the caches, and what to stage where."""
+"""The CPU's schedule for a contraction: the register tile, the blocks for the caches, and what to stage where.
+
+The right operand is the one that is read as vectors, along the tile's columns. The left one is broadcast.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 from jitgrad.cpu.tasks import FORK_CYCLES, cut, tile_count
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import TRUE, upper
 from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.ir.target import Target
+from jitgrad.ir.uop import toposort
 from jitgrad.schedule.contraction import COPY_COST, Contraction, contiguous_axis, main_load, move_cost
 from jitgrad.schedule.cost import OP_COSTS
+from jitgrad.schedule.legality import MAX_RUN
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
 from jitgrad.schedule.plan import Kernel, varies_by_block
 from jitgrad.schedule.ranges import distance, extent_of, nodes_of, points, stride_of
+from jitgrad.tile.contract import narrows_last_panel
 
-MAX_RUN = 512
-"""Products summed in one register before they join a total, which bounds the error at about 4e-6."""
 FMA_LATENCY = 4
-MAX_ROWS = 14
+MAX_HEIGHT, MAX_WIDTH = 14, 6
 """More rows than this no longer have an address register each."""
 MAX_FUSED_EPILOGUE = 6
 """A longer epilogue is not worth repeating for each register of the tile."""
+READ_CYCLES = 2
+"""To bring a vector in from the shared cache."""
+SHARING_CYCLES = 6
+"""To bring it from another core."""
+TASK_CYCLES = 40
+MAX_RESTAGING = 4
+"""An operand that more tasks than this would each stage is staged once, by a kernel of its own."""
+_ACCESSES = (Ops.LOAD, Ops.STORE)
 
 
 @dataclass(frozen=True)
 class RegisterTile:
-    """`height` rows of the axis `rows`, by `width` vectors along `columns`."""
+    """`height` steps of the axis `rows`, by `width` vectors along `columns`."""
 
     rows: UOp
     columns: UOp
     height: int
     width: int
+
+
+class Cut(NamedTuple):
+    """Some axes cut into `blocks` of `size` elements, each of so many tiles along each axis."""
+
+    tiles: dict[UOp, int]
+    blocks: int
+    size: int
 
 
 class ContractPlanner:
@@ -44,54 +67,42 @@ class ContractPlanner:
         self.itemsize = contraction.fold.dtype.itemsize
         self.lanes = target.vector_bytes // self.itemsize
         self.output = kernel.body.src[0]
-        self.constant = {
-            o
-            for o in contraction.operands
-            if may_pack and constants.issuperset(nodes_of(o, Ops.MEMORY)) and not varies_by_block(o)
-        }
+        fixed = (each for each in contraction.operands if constants.issuperset(nodes_of(each, Ops.MEMORY)))
+        self.constant = {operand for operand in fixed if may_pack and not varies_by_block(operand)}
         self.tile, self.cycles = min(self._tiles(), key=lambda found: found[1])
+        self.panel = self.tile.width * self.lanes
         self.right = contraction.operand_along(self.tile.columns)
         self.left = contraction.other(self.right)
+        self.reduction = self._reduction_blocks()
+        self.depth = math.prod(self.reduction.values())
+        self.in_parts = any(upper(extent_of(axis)) > block for axis, block in self.reduction.items())
 
     def _tiles(self) -> Iterator[tuple[RegisterTile, float]]:
-        """Each tile that fits the registers, with the cycles that the kernel would take."""
-        contraction, registers = self.contraction, self.target.vector_registers
-        depth = points(contraction.reduced)
+        """The best tile for each pair of axes, with the cycles that the kernel would take."""
+        contraction = self.contraction
+        steps = points(contraction.reduced) + 2 * FMA_LATENCY
+        accesses = [
+            each for each in self._epilogue() if each.op in _ACCESSES and each.src[1].ranges == contraction.fold.ranges
+        ]
         for right in contraction.operands:
-            for columns in contraction.own_axes(right):
+            rows_in_memory = sorted(contraction.own_axes(contraction.other(right)), key=self._distance_in_output)
+            for columns, (rank, rows) in itertools.product(contraction.own_axes(right), enumerate(rows_in_memory)):
                 vectors = tile_count(columns, self.lanes)
-                moves = (
-                    vectors
-                    * points(self.output.bound_ranges)
-                    / max(points([columns]), 1)
-                    * move_cost(self.output, columns)
-                )
+                moves = points(contraction.fold.ranges - {columns}) * sum(move_cost(each, columns) for each in accesses)
                 if right not in self.constant:
-                    moves += vectors * points(right.ranges - {columns}) * move_cost(main_load(right), columns)
-                for rows in contraction.own_axes(contraction.other(right)):
-                    others, length = points(contraction.fold.ranges - {rows, columns}), points([rows])
-                    for width in range(1, min(vectors, 6) + 1):
-                        for height in range(1, min((registers - 1) // width - 1, MAX_ROWS, max(length, 1)) + 1):
-                            each = length // height * _step_cycles(height, width) + _step_cycles(length % height, width)
-                            steps = -(-vectors // width) * others * (depth + 2 * FMA_LATENCY)
-                            yield RegisterTile(rows, columns, height, width), steps * each + moves / 2
+                    moves += points(right.ranges - {columns}) * move_cost(main_load(right), columns)
+                static = isinstance(extent_of(columns), int)
+                cycles, height, width = _best_shape(points([rows]), vectors, static, self.target.vector_registers)
+                cycles *= points(contraction.fold.ranges - {rows, columns}) * steps * (1 + 0.05 * rank)
+                yield RegisterTile(rows, columns, height, width), cycles + vectors * moves / 2
 
-    def _in_place(self, operand: UOp) -> bool:
-        return (
-            operand.op is Ops.LOAD
-            and operand.src[2] is TRUE
-            and all(
-                stride_of(operand, axis) is not None
-                for axis in (*self.contraction.reduced, self.tile.rows, self.tile.columns)
-            )
-        )
+    def _distance_in_output(self, axis: UOp) -> tuple[int, int]:
+        return distance(self.output, axis), axis.arg
 
     def _reduction_blocks(self) -> dict[UOp, int]:
         """The reduced axes, outermost first, with their blocks. A block is one run of sums."""
         source = main_load(self.left)
-        axes = sorted(
-            self.contraction.reduced, key=lambda axis: (points([axis]) >= 8, -distance(source, axis) if source else 0)
-        )
+        axes = sorted(self.contraction.reduced, key=lambda a: (points([a]) >= 8, -distance(source, a) if source else 0))
         blocks, room = {}, MAX_RUN
         for axis in reversed(axes):
             longest = max(upper(extent_of(axis)), 1)
@@ -102,145 +113,181 @@ class ContractPlanner:
             room = room // blocks[axis] if parts == 1 else 1
         return {axis: blocks[axis] for axis in axes}
 
-    def _stages_right(self, depth: int) -> bool:
-        if not self._in_place(self.right) or distance(self.right, self.tile.columns) != 1:
+    # What is staged.
+
+    def _reduction_step(self, operand: UOp) -> int | None:
+        """How far apart an operand's elements lie along the reduction; None unless it can be read where it lies."""
+        axes = (*self.reduction, self.tile.rows, self.tile.columns)
+        if operand.op is not Ops.LOAD or operand.src[2] is not TRUE or None in (stride_of(operand, a) for a in axes):
+            return None
+        return min(distance(operand, axis) for axis in self.reduction)
+
+    def _stages_right(self) -> bool:
+        step = self._reduction_step(self.right)
+        if step is None or distance(self.right, self.tile.columns) != 1:
             return True
-        width = self.tile.width * self.lanes
-        step = min(distance(self.right, axis) for axis in self.contraction.reduced)
+        ragged = extent_of(self.tile.columns) % self.panel != 0
         if self.right in self.constant:
-            return step > width or points([self.tile.columns]) % width != 0
+            return step > self.panel or ragged
+        scattered = step > 2 * self.panel and self._overflows(step)
+        masks_are_slow = self.target.vector_bytes < 64
         reuse = points(self.contraction.own_axes(self.left)) / self.tile.height
-        ragged = extent_of(self.tile.columns) % width != 0 and self.target.vector_registers < 32
-        scattered = step > 2 * width and step * depth * self.itemsize > 2 * self.target.l1_bytes
-        return reuse > 3 and (ragged or scattered)
+        return reuse > 3 and (scattered or (ragged and masks_are_slow))
 
-    def _stages_left(self, depth: int) -> bool:
-        if not self._in_place(self.left):
+    def _stages_left(self) -> bool:
+        if (step := self._reduction_step(self.left)) is None:
             return True
-        step = min(distance(self.left, axis) for axis in self.contraction.reduced) * self.itemsize
-        panels = points(self.contraction.own_axes(self.right)) / (self.tile.width * self.lanes)
-        return step >= 1024 and step * depth > self.target.l2_bytes // 2 and panels > 3
+        return self._overflows(step) and points(self.contraction.own_axes(self.right)) > 3 * self.panel
 
-    def _copy_axes(self, value: UOp, axis: UOp) -> UOp | None:
-        """The axis to transpose against when staging `value` along `axis`."""
-        source = main_load(value)
+    def _overflows(self, step: int) -> bool:
+        """Whether a block of the reduction, read where it lies, is spread too wide to stay in the second cache."""
+        return step * self.depth * self.itemsize > self.target.l2_bytes * 3 // 4
+
+    def _epilogue(self) -> list[UOp]:
+        stores = self.kernel.body.src
+        return [*toposort((store.src[2] for store in stores), lambda node: node.op in ELEMENTWISE), *stores]
+
+    def _keeps_sums(self) -> bool:
+        accesses = (node for node in self._epilogue() if node.op in _ACCESSES)
+        long = sum(OP_COSTS.get(node.op, 0) for node in self._epilogue() if node.ranges) > MAX_FUSED_EPILOGUE
+        return self.in_parts or long or any(distance(access, self.tile.columns) > 1 for access in accesses)
+
+    def _streams(self) -> bool:
+        """Whether packed weights pass through once, panel by panel, while the left operand stays in the cache."""
+        rows = points(self.contraction.own_axes(self.left))
+        weights = points(self.right.ranges) * self.itemsize
+        stays = rows * self.depth * self.itemsize <= self.target.l2_bytes // 2
+        return self.right in self.constant and stays and weights > self.target.l2_bytes // 4
+
+    def _stage(self, operand: UOp, axis: UOp, width: int | None, tiles: dict[UOp, int]) -> Stage:
+        steps = self._steps()
+        tasks = math.prod(-(-tile_count(a, steps[a]) // count) for a, count in tiles.items() if a not in operand.ranges)
+        whole = self.may_pack and not any(each.src[0].ranges for each in operand.ranges)
+        place = Place.PROGRAM if whole and (operand in self.constant or tasks > MAX_RESTAGING) else Place.BLOCK
+        source = main_load(operand)
         across = contiguous_axis(source)
-        turned = source and distance(source, axis) > 4 and across and points([across]) >= 4
-        return across if turned and across and not across.src[0].ranges else None
+        turned = source and across and distance(source, axis) > 4 and points([across]) >= 4 and not across.src[0].ranges
+        return Stage(operand, place, axis, width, across if turned else None)
 
-    def _blocks(self, depth: int, right_cost: float, left_cost: float, keeps_sums: bool) -> dict[UOp, int]:
-        """How many tiles of each outer axis a task takes: the cut that costs least in traffic and in idle threads."""
-        tile, contraction, cores = self.tile, self.contraction, self.target.cores
-        steps = dict.fromkeys(sorted(contraction.fold.ranges, key=lambda a: (-distance(self.output, a), a.arg)), 1)
-        steps |= {tile.rows: tile.height, tile.columns: tile.width * self.lanes}
-        own = [set(contraction.own_axes(operand)) for operand in (self.left, self.right)]
-        batch = {axis: 1 for axis in steps if axis not in own[0] | own[1]}
-        groups = [
-            batch,
-            *(
-                {a: steps[a] for a in sorted(steps, key=lambda a: a in (tile.rows, tile.columns)) if a in axes}
-                for axes in own
-            ),
+    def _stages(self, tiles: dict[UOp, int]) -> Iterator[Stage]:
+        columns = self.tile.columns
+        if self._stages_right():
+            yield self._stage(self.right, columns, self.panel, tiles)
+        if self._stages_left():
+            along, source = list(self.reduction)[-1], contiguous_axis(main_load(self.left))
+            if points([along]) < self.lanes // 2:
+                along = max(self.left.ranges, key=lambda axis: (axis is source, points([axis]), axis.arg))
+            yield self._stage(self.left, along, None, tiles)
+        if self._keeps_sums():
+            along = contiguous_axis(self.output) or columns
+            along = along if points([along]) >= 4 else columns
+            yield Stage(self.contraction.fold, Place.BLOCK, along, None, None if along is columns else columns)
+
+    # The tasks.
+
+    def _steps(self) -> dict[UOp, int]:
+        """The register tile's size along each axis of the result, outermost first."""
+        tiled = {self.tile.rows: self.tile.height, self.tile.columns: self.panel}
+        others = sorted(self.contraction.fold.ranges - tiled.keys(), key=self._distance_in_output, reverse=True)
+        return dict.fromkeys(others, 1) | tiled
+
+    def _best_cut(self) -> dict[UOp, int]:
+        """How many tiles of each axis a task takes: the cut that costs least in traffic and in idle threads."""
+        contraction, cores, steps = self.contraction, self.target.cores, self._steps()
+        rows, columns = ({a: steps[a] for a in steps if a in contraction.own_axes(o)} for o in (self.left, self.right))
+        batch = dict.fromkeys((axis for axis in steps if axis not in rows and axis not in columns), 1)
+        options = [_cuts(group, cores) for group in (batch, rows, columns)]
+        if any(axis.src[0].ranges for axis in self.reduction):  # each task has a part of the reduction
+            options[0] = options[0][-1:]
+        if self._streams():
+            options[2] = options[2][-1:]
+        copies = [
+            staged and operand not in self.constant
+            for operand, staged in ((self.left, self._stages_left()), (self.right, self._stages_right()))
         ]
-        options = [_cuts(group, cores) for group in groups]
-        if any(axis in other.src[0].ranges for axis in batch for other in contraction.reduced):
-            options[0] = [(dict.fromkeys(batch, 1), points(batch), 1)]
-        room = self.target.l2_bytes // (4 * self.itemsize)
-        whole = math.prod(option[0][1] * option[0][2] for option in options)
-        total_depth = points(contraction.reduced)
-        best: tuple[float, dict[UOp, int]] = (math.inf, {})
-        for batch_counts, batch_blocks, together in options[0]:
-            for row_counts, row_blocks, height in options[1]:
-                for column_counts, column_blocks, width in options[2]:
-                    tasks = batch_blocks * row_blocks * column_blocks
-                    traffic = together * total_depth * (width * right_cost + height * left_cost) / self.lanes
-                    each = self.cycles * together * height * width / whole + traffic + 40
-                    time = each * (-(-tasks // cores) + 0.1 * (cores > 1)) + FORK_CYCLES * (tasks > 1) / 2
-                    held = [width * depth * (together if right_cost > 2 else 1)]
-                    held += [together * height * width] * keeps_sums + [together * height * depth] * (left_cost > 2)
-                    time *= 1 + sum(max(0, size / room - 1) * (0.05 if size < 2 * room else 10) for size in held)
-                    if time < best[0]:
-                        best = time, batch_counts | row_counts | column_counts
-        return best[1]
+        left_cycles = COPY_COST / 2 if copies[0] else READ_CYCLES
+        right_cycles = move_cost(main_load(self.right), self.tile.columns) / 2 if copies[1] else READ_CYCLES
+        whole, room = points(contraction.fold.ranges), self.target.l2_bytes // (4 * self.itemsize)
+        length, keeps_sums = points(self.reduction) / self.lanes, self._keeps_sums()
+
+        def time(cuts: tuple[Cut, ...]) -> float:
+            (_, _, together), (_, _, height), (_, _, width) = cuts
+            tasks = math.prod(each.blocks for each in cuts)
+            traffic = together * length * (width * right_cycles + height * left_cycles)
+            each = self.cycles * together * height * width / max(whole, 1) + traffic + TASK_CYCLES
+            held = (
+                width * self.depth * (together if copies[1] else 1),
+                height * self.depth * together * copies[0],
+                height * width * together * keeps_sums,
+            )
+            crowding = sum(max(0, size / room - 1) * (0.05 if size < 2 * room else 10) for size in held)
+            rounds = -(-tasks // cores) + 0.1 * (cores > 1)  # a late thread delays the others by part of a task
+            shared = 0 if tasks == 1 else self._shared_elements(cuts) / self.lanes * SHARING_CYCLES / cores
+            return (each * rounds + shared + FORK_CYCLES * (tasks > 1) / 2) * (1 + crowding)
+
+        return {
+            axis: count for each in min(itertools.product(*options), key=time) for axis, count in each.tiles.items()
+        }
+
+    def _shared_elements(self, cuts: tuple[Cut, ...]) -> int:
+        """What passes between cores, given that the kernels before and after give each core a run of whole rows."""
+        batches, rows, _ = (each.blocks for each in cuts)
+        if batches >= self.target.cores:
+            return 0
+        if batches * rows % self.target.cores == 0:
+            return 0 if self.right in self.constant else points(self.right.ranges)
+        return points(self.left.ranges) + points(self.contraction.fold.ranges)
 
     def schedule(self) -> Schedule:
-        tile, fold, width = self.tile, self.contraction.fold, self.tile.width * self.lanes
-        reduction = self._reduction_blocks()
-        depth = math.prod(reduction.values())
-        after = {
-            n
-            for store in self.kernel.body.src
-            for n in store.src[2].toposort(lambda n: n is not fold and n.op in ELEMENTWISE)
-        }
-        keeps_sums = (
-            any(upper(extent_of(axis)) > block for axis, block in reduction.items())
-            or sum(OP_COSTS.get(node.op, 0) for node in after if node.ranges) > MAX_FUSED_EPILOGUE
-            or any(
-                distance(access, tile.columns) > 1
-                for access in (*self.kernel.body.src, *after)
-                if access.op in (Ops.LOAD, Ops.STORE)
-            )
+        tile, tiles = self.tile, self._best_cut()
+        order = sorted(tiles, key=lambda axis: (axis is tile.columns, axis is tile.rows))
+        if self.panel * self.depth * self.itemsize <= self.target.l1_bytes // 2:  # a panel stays in the first cache
+            order.sort(key=lambda axis: (axis not in self.right.ranges, axis is tile.columns))
+        loops = (
+            *(Loop(axis, Kind.THREAD) for axis in tiles),
+            *(Loop(axis, Kind.REDUCE) for axis in self.reduction),
+            *(Loop(axis, Kind.SERIAL, tiles[axis]) for axis in order),
+            *(Loop(axis, Kind.REDUCE, block) for axis, block in self.reduction.items()),
+            Loop(tile.rows, Kind.UPCAST, tile.height),
+            Loop(tile.columns, Kind.UPCAST, tile.width),
+            Loop(tile.columns, Kind.VECTOR, self.lanes),
         )
-        stages_right, stages_left = self._stages_right(depth), self._stages_left(depth)
-        right_cost = (
-            2.0
-            if not stages_right or self.right in self.constant
-            else move_cost(main_load(self.right), tile.columns) / 2
-        )
-        left_cost = 2.0 if not stages_left or self.left in self.constant else COPY_COST / 2
-        counts = self._blocks(depth, right_cost, left_cost, keeps_sums)
-        steps = dict.fromkeys(counts, 1) | {tile.rows: tile.height, tile.columns: width}
+        return Schedule(loops, tuple(self._stages(tiles)), contract=True, prefetch=self._streams())
 
-        def place(operand: UOp) -> Place:
-            repeats = math.prod(-(-tile_count(a, steps[a]) // counts[a]) for a in counts if a not in operand.ranges)
-            whole = self.may_pack and not any(axis.src[0].ranges for axis in operand.ranges)
-            return Place.PROGRAM if whole and (operand in self.constant or repeats > 4) else Place.BLOCK
 
-        stages = []
-        if stages_right:
-            stages.append(
-                Stage(self.right, place(self.right), tile.columns, width, self._copy_axes(self.right, tile.columns))
-            )
-        if stages_left:
-            along = list(reduction)[-1]
-            if points([along]) < self.lanes // 2:
-                along = max(
-                    self.left.ranges,
-                    key=lambda axis: (axis is contiguous_axis(main_load(self.left)), points([axis]), axis.arg),
-                )
-            stages.append(Stage(self.left, place(self.left), along, None, self._copy_axes(self.left, along)))
-        if keeps_sums:
-            along = contiguous_axis(self.output) or tile.columns
-            along = along if points([along]) >= 4 else tile.columns
-            stages.append(Stage(fold, Place.BLOCK, along, None, None if along is tile.columns else tile.columns))
+@cache
+def _best_shape(rows: int, vectors: int, static: bool, registers: int) -> tuple[float, int, int]:
+    """The cycles of one step of the reduction over so many rows and vectors, with the best tile's height and width."""
 
-        order = sorted(counts, key=lambda axis: (axis is tile.columns, axis is tile.rows))
-        if width * depth * self.itemsize <= self.target.l1_bytes // 2:  # a panel stays in the first cache
-            order = sorted(order, key=lambda axis: (axis not in self.right.ranges, axis is tile.columns))
-        loops = [Loop(axis, Kind.THREAD) for axis in counts]
-        loops += (Loop(axis, Kind.REDUCE) for axis in reduction)
-        loops += (Loop(axis, Kind.SERIAL, counts[axis]) for axis in order)
-        loops += (Loop(axis, Kind.REDUCE, block) for axis, block in reduction.items())
-        loops += (Loop(tile.rows, Kind.UPCAST, tile.height), Loop(tile.columns, Kind.UPCAST, tile.width))
-        return Schedule((*loops, Loop(tile.columns, Kind.VECTOR, self.lanes)), tuple(stages), contract=True)
+    def cycles(height: int, width: int) -> float:
+        def panel(width: int) -> float:
+            return rows // height * _step_cycles(height, width) + _step_cycles(rows % height, width)
+
+        last = vectors % width if static and narrows_last_panel(vectors, width) else width * bool(vectors % width)
+        copies = (1 + bool(rows % height)) * (1 + (0 < last < width))  # each is compiled
+        return (vectors // width * panel(width) + panel(last)) * (1 + 0.005 * copies)
+
+    widths = range(1, min(vectors, MAX_WIDTH) + 1)
+    shapes = ((h, w) for w in widths for h in range(1, min((registers - 1) // w - 1, MAX_HEIGHT, max(rows, 1)) + 1))
+    return min((cycles(height, width), height, width) for height, width in shapes)
 
 
 def _step_cycles(height: int, width: int) -> float:
     """One step of the reduction on a tile: two multiply-adds or two loads a cycle, and a vector from L2 in two."""
-    if not height:
+    if not height or not width:
         return 0
-    return max(height * width / 2, (height + width) * 0.6, 2 * width, FMA_LATENCY) + 0.03 * (height + 2 * width) + 0.2
+    busy = max(height * width / 2, (height + width) * 0.6, READ_CYCLES * width, FMA_LATENCY)
+    return busy + 0.03 * (height + 2 * width) + 0.2
 
 
-def _cuts(steps: dict[UOp, int], cores: int) -> list[tuple[dict[UOp, int], int, int]]:
-    """Ways to cut some axes: the tiles of each in a block, the number of blocks, and the elements in one."""
+def _cuts(steps: dict[UOp, int], cores: int) -> list[Cut]:
+    """Ways to cut some axes, from none to the finest."""
     found = {}
-    tiles = math.prod(tile_count(axis, step) for axis, step in steps.items())
-    for pieces in sorted(
-        {1, 3, 6, 12, 3 * cores, tiles} | {cores << p for p in range(3)} | {2**p for p in range(tiles.bit_length())}
-    ):
-        counts = cut(steps, pieces)
-        blocks = math.prod(-(-tile_count(axis, steps[axis]) // count) for axis, count in counts.items())
-        size = math.prod(min(count * steps[axis], max(points([axis]), 1)) for axis, count in counts.items())
-        found[blocks] = counts, blocks, size
-    return list(found.values())
+    most = math.prod(tile_count(axis, step) for axis, step in steps.items())
+    powers = (2**power for power in range(most.bit_length()))
+    for pieces in sorted({3, 6, 12, *powers, *(cores * rounds for rounds in (1, 2, 3, 4)), most}):
+        tiles = cut(steps, pieces)
+        blocks = math.prod(-(-tile_count(axis, steps[axis]) // count) for axis, count in tiles.items())
+        size = math.prod(min(count * steps[axis], max(points([axis]), 1)) for axis, count in tiles.items())
+        found[blocks] = Cut(tiles, blocks, size)
+    return [found[blocks] for blocks in sorted(found)]

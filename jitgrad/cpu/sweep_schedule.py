@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jitgrad.cpu.tasks import FORK_CYCLES, cut, tasks_wanted, tile_count
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import upper
+from jitgrad.ir.affine import index_of, upper
 from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.ir.target import Target
 from jitgrad.schedule.contraction import contiguous_axis, main_load
@@ -17,12 +17,14 @@ from jitgrad.schedule.fusion import row_axes
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
 from jitgrad.schedule.plan import Kernel
 from jitgrad.schedule.ranges import distance, extent_of, is_tiny, points, stride_of
+from jitgrad.tile.builder import CACHE_LINE
 
-TRANSPOSE_COST = 6
+TRANSPOSE_COST = 8
 """Instructions for each vector: the load and a shuffle for each bit of the lane number."""
-LANE_REDUCTION_COST = 24
+LANE_REDUCTION_COST = 14
 MAX_UNROLLED = 49
 """Points of a window that are summed with no loop: 7 by 7."""
+STENCIL_ROWS = 4
 MIN_REUSE = 8
 """A copy in a better layout pays if each element is read this often."""
 
@@ -37,6 +39,8 @@ class SweepPlanner:
         self.rows = row_axes(kernel.body) - set(scans)
         self.stored = {axis for store in self.stores for axis in store.bound_ranges}
         self.order = self._loop_order()
+        self.shared: Counter[UOp] = Counter()
+        """For each tiny axis, how much work does not vary along it."""
         self.scopes = self._scopes()
         sizes = [node.dtype.itemsize for node in self.scopes if node.op is Ops.LOAD or node.dtype.is_float]
         sizes += [min(store.src[2].dtype.itemsize, 4) for store in self.stores]
@@ -67,6 +71,9 @@ class SweepPlanner:
                 continue
             last = max((depth[axis] for axis in node.ranges), default=-1)
             loops = around[node] if node.op is Ops.STORE else frozenset(a for a in around[node] if depth[a] <= last)
+            if free := {a for a in loops if is_tiny(a) and a not in node.ranges and node.op is not Ops.STORE}:
+                self.shared.update(dict.fromkeys(free, points(node.ranges)))
+                loops -= free
             if node.op in ELEMENTWISE or node.op in (Ops.LOAD, Ops.STORE, Ops.FOLD, Ops.SCAN, Ops.IDIV, Ops.IMOD):
                 scopes[node] = loops = loops | node.ranges | set(node.bound_ranges)
             for source in node.src[: len(node.src) - len(node.bound_ranges)]:
@@ -138,10 +145,14 @@ class SweepPlanner:
                     rows[partner] = min(self.lanes, 16, 1 << (points([partner]) - 1).bit_length())
         if rows:
             return rows
-        for axis in movable:
+        for axis in sorted(movable, key=lambda axis: -self.shared[axis]):
             extent = extent_of(axis)
             if isinstance(extent, int) and self._unrolls(axis) and math.prod(rows.values()) * extent <= MAX_UNROLLED:
                 rows[axis] = extent
+        rows = {axis: rows[axis] for axis in movable if axis in rows}
+        light = vectors and self.stored.isdisjoint(rows) and self._weight(s.src[2] for s in self.stores) <= 4 * HEAVY
+        if light and (sliding := [a for a in movable if a in self.rows and self._slides(a)]):
+            return {sliding[-1]: min(STENCIL_ROWS, points(sliding[-1:]))} | dict(reversed(rows.items()))
         shared = [a for a in movable if a in self.rows and a not in rows and self._shares_loads(a, vectors)]
         if shared and vectors and len(rows) == 0:
             rows[shared[-1]] = min(4, points(shared[-1:]))
@@ -149,20 +160,27 @@ class SweepPlanner:
 
     def _unrolls(self, axis: UOp) -> bool:
         if axis in self.stored:
-            shared = any(
-                axis in loops and axis not in node.ranges and node.op is not Ops.STORE
-                for node, loops in self.scopes.items()
-            )
+            reduced = any(axis in node.bound_ranges for node in self.kernel.folds)
             return is_tiny(axis) and (
-                shared
-                or axis is self.order[len(self.stored) - 1]
-                or any(axis in f.bound_ranges for f in self.kernel.folds)
+                64 * self.shared[axis] >= points(self.stored) or axis is self.order[len(self.stored) - 1] or reduced
             )
         folds = [node for node in self.kernel.folds if axis in node.bound_ranges]
         light = all(self._weight([node.src[0]]) <= HEAVY // 3 for node in folds)
         return is_tiny(axis) or (
             light and points([axis]) <= 9 and all(points(f.bound_ranges) <= MAX_UNROLLED for f in folds)
         )
+
+    def _slides(self, axis: UOp) -> bool:
+        """Whether neighbouring steps of an axis read some of the same elements, as the rows of a stencil do."""
+        starts = {(load.src[0], index_of(load.src[1])) for load in self.kernel.loads}
+        for load in self.kernel.loads:
+            if step := stride_of(load, axis):
+                windowed = any(
+                    a not in self.stored and self._unrolls(a) and stride_of(load, a) == step for a in load.ranges
+                )
+                if windowed or (len(starts) >= 8 and (load.src[0], index_of(load.src[1]) + step) in starts):
+                    return True
+        return False
 
     def _shares_loads(self, axis: UOp, vectors: Sequence[UOp]) -> bool:
         """Whether the rows of an axis, run together, would share loads in the hottest loop of a reduction."""
@@ -177,7 +195,9 @@ class SweepPlanner:
 
     def vectors_per_tile(self, axis: UOp, rows: dict[UOp, int]) -> int:
         """Several vectors at once hide latency, as long as they fit the registers and the code stays short."""
-        if axis is self.scanned or any(count >= 8 and a in self.stored for a, count in rows.items()):
+        if axis is self.scanned or any(
+            a in self.stored and (count >= 8 or self._slides(a)) for a, count in rows.items()
+        ):
             return 1
         held = math.prod(count for other, count in rows.items() if other in self.stored)
         weight = sum(OP_COSTS.get(node.op, 1) for node in self.scopes if axis in node.ranges)
@@ -208,6 +228,14 @@ class SweepPlanner:
                 covered.update(node.toposort(lambda n: n.op in ELEMENTWISE))
                 yield Stage(node, Place.ROW)
 
+    def _revisits_rows(self, vectors: Sequence[UOp]) -> bool:
+        """Whether rows come from beyond the second cache and then stay in the first for several sweeps."""
+        sweeps = [node for node in self.kernel.folds if node.ranges == self.rows]
+        if len(sweeps) < 2 or not self.rows.isdisjoint(vectors) or (source := main_load(self.kernel.body)) is None:
+            return False
+        row = points(sweeps[0].bound_ranges) * source.dtype.itemsize
+        return 4 * CACHE_LINE <= row <= self.target.l1_bytes // 4 and row * points(self.rows) > self.target.l2_bytes
+
     def schedule(self) -> tuple[Schedule, float]:
         vectors = self.vector_axes()
         rows = self.upcasts(vectors)
@@ -224,7 +252,7 @@ class SweepPlanner:
                 del counts[axis]
         loops = [Loop(axis, Kind.THREAD) for axis in counts]
         loops += (Loop(a, Kind.SERIAL if a in self.stored else Kind.REDUCE, counts.get(a)) for a in self.order)
-        loops += (Loop(axis, Kind.UPCAST, rows[axis]) for axis in self.order if rows.get(axis, 1) > 1)
+        loops += (Loop(axis, Kind.UPCAST, count) for axis, count in rows.items() if count > 1)
         loops += (Loop(axis, Kind.VECTOR, count) for axis, count in lanes.items())
         packed = [
             Stage(e, Place.PROGRAM, a)
@@ -232,4 +260,6 @@ class SweepPlanner:
             for a in vectors
             if e in self.scopes and self._packs(e, a)
         ]
-        return Schedule(tuple(loops), (*packed, *self.kept_values(sizes))), cycles
+        return Schedule(
+            tuple(loops), (*packed, *self.kept_values(sizes)), prefetch=self._revisits_rows(vectors)
+        ), cycles

@@ -8,13 +8,16 @@ from functools import lru_cache
 from typing import Any
 
 from jitgrad.cpu.heuristics import propose_schedule
-from jitgrad.ir import UOp
+from jitgrad.engine.search import Cpu, Revise, Rig, search_function
+from jitgrad.ir import Ops, UOp
 from jitgrad.ir.payloads import Function
 from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.ir.uop import sink
 from jitgrad.ir.verify import verify_graph, verify_kernel, verify_tiles
-from jitgrad.rewrite import Pass, PassManager, graph_rewrite
+from jitgrad.ops.neural.convolution import Convolution, WeightGradient
+from jitgrad.ops.neural.winograd import winograd
+from jitgrad.rewrite import Pass, PassManager, PatternMatcher, UPat, graph_rewrite
 from jitgrad.rewrite.composites import lower_composites
 from jitgrad.rewrite.fma import fuse_multiply_add
 from jitgrad.rewrite.simplify import simplify
@@ -44,11 +47,24 @@ class Job:
     options: Options
     updates: Updates = ()
     constants: frozenset[int] = frozenset()
+    revise: Revise | None = None
+    """A change to the schedules that the heuristics chose, in the function's plan and in each one inside it."""
+
+
+def _fast_convolution(ctx: Job, node: UOp) -> UOp | None:
+    if not isinstance(node.arg, (Convolution, WeightGradient)):
+        return None
+    under = node.src[1].toposort(lambda each: each.op is not Ops.COMPOSITE and each.op is not Ops.REDUCE)
+    fixed = all(each.arg.number in ctx.constants for each in under if each.op is Ops.PARAM)
+    return winograd(node, fixed and all(each.op not in (Ops.COMPOSITE, Ops.REDUCE) for each in under))
+
+
+fast_algorithms = PatternMatcher([(UPat(Ops.COMPOSITE, name="node"), _fast_convolution)])
 
 
 def _rangeify(graph: UOp, job: Job) -> Plan:
     def plan_loop(function: Function, updates: Updates) -> Plan:
-        return plan_function(Job(function, job.target, job.options, updates))
+        return plan_function(Job(function, job.target, job.options, updates, revise=job.revise))
 
     return rangeify(Function(job.function.params, graph.src), job.updates, job.constants, job.target, plan_loop)
 
@@ -96,6 +112,16 @@ _VERIFIERS: dict[str, Callable[[Any], None]] = {
     "tile": verify_tiles,
 }
 
+STAGING_PASSES = PassManager(
+    [
+        Pass("stage ahead", "schedule", lambda plan, job: stage_ahead(plan)),
+        Pass("schedule the staging", "schedule", _choose_schedules(may_pack=False)),
+        Pass("prepare constants", "schedule", lambda plan, job: prepare_constants(plan)),
+    ],
+    _VERIFIERS,
+)
+"""A search also runs these on each candidate."""
+
 PLAN_PASSES = PassManager(
     [
         Pass("closed forms", "schedule", _each_kernel(lambda body: graph_rewrite(body, closed_forms))),
@@ -107,9 +133,8 @@ PLAN_PASSES = PassManager(
         Pass("update in place", "schedule", lambda plan, job: update_in_place(plan)),
         Pass("number ranges", "schedule", _each_kernel(renumber_ranges)),
         Pass("choose schedules", "schedule", _choose_schedules(may_pack=True)),
-        Pass("stage ahead", "schedule", lambda plan, job: stage_ahead(plan)),
-        Pass("schedule the staging", "schedule", _choose_schedules(may_pack=False)),
-        Pass("prepare constants", "schedule", lambda plan, job: prepare_constants(plan)),
+        Pass("revise schedules", "schedule", lambda plan, job: job.revise(plan, job.target) if job.revise else plan),
+        *STAGING_PASSES.passes,
     ],
     _VERIFIERS,
 )
@@ -117,7 +142,7 @@ PLAN_PASSES = PassManager(
 
 FUNCTION_PASSES = PassManager(
     [
-        Pass("decompose", "graph", lower_composites),
+        Pass("decompose", "graph", fast_algorithms + lower_composites),
         Pass("simplify", "graph", simplify),
         Pass("fuse multiply-adds", "graph", lambda graph, job: fuse_multiply_add(graph)),
         Pass("rangeify", "schedule", _rangeify),
@@ -136,7 +161,21 @@ KERNEL_PASSES = PassManager(
 )
 
 
+def _searched(job: Job) -> Job:
+    """The job with the schedules that a search finds, starting from those that it would have had."""
+    settled = replace(job, options=replace(job.options, beam=0, grid=()))
+
+    def then(revise: Revise) -> Job:
+        first = job.revise or (lambda plan, target: plan)
+        return replace(settled, revise=lambda plan, target: revise(first(plan, target), target))
+
+    device = Cpu(lambda kernel, target: build_tiles(kernel, target, job.options))
+    rig = Rig(device, lambda plan, target: STAGING_PASSES.run(plan, replace(settled, target=target)))
+    return then(search_function(lambda revise: plan_function(then(revise)), rig, job.options))
+
+
 def plan_function(job: Job, observe: Observer | None = None) -> Plan:
+    job = _searched(job) if job.options.beam or job.options.grid else job
     plan: Plan = FUNCTION_PASSES.run(sink(job.function.results), job, bool(job.options.verify), observe)
     return plan
 

@@ -105,7 +105,7 @@ def _equal(a: Bounds, b: Bounds) -> Bounds:
 
 
 _OF_NODE: dict[Ops, Callable[[UOp], Bounds | None]] = {
-    **dict.fromkeys((*MOVEMENT, Ops.GATHER, Ops.CHECK, Ops.DETACH), lambda node: node.src[0].bounds),
+    **dict.fromkeys((*MOVEMENT, Ops.GATHER, Ops.CHECK, Ops.STORED, Ops.DETACH), lambda node: node.src[0].bounds),
     **dict.fromkeys((Ops.PAD, Ops.SPREAD), lambda node: _hull(node.src[0].bounds, (0, 0))),
     Ops.SIZE: lambda node: (node.arg.low, node.arg.high),
     Ops.IOTA: lambda node: _below(node.shape[0]),

@@ -95,6 +95,7 @@ class Ops(Enum):
     GATHER = auto()  # (source, *indices): int64 indices in range, one an axis, each of the result's shape or none
     SCATTER = auto()  # (base, values, *indices), arg: None sets (the last write wins), Ops.ADD adds; indices as above
     CHECK = auto()  # (value, ok), arg: a message; `value`, once the lone bool `ok` holds; or else IndexError
+    STORED = auto()  # (value,), arg: a tag; the value, which is kept row-major. What different tags feed is not shared.
     COMPOSITE = auto()  # arg: Composite
     WHILE = auto()  # (*state, *captured), arg: WhileLoop; void, read through RESULT
     RESULT = auto()  # (WHILE or LOOP,), arg: which of its carried values
@@ -121,6 +122,7 @@ class Ops(Enum):
     LOOP = auto()  # statement; see `tiles.Loop`
     BLOCK = auto()  # (*statements); a value among them is computed at that point
     AFTER = auto()  # (memory, *statements or variables); the version of the memory that they leave
+    PREFETCH = auto()  # statement; (memory, index), which may lie outside it
     RARELY = auto()  # WHERE, whose true side is computed only when some element needs it
 
     # Instructions that only some targets have, on floats.
@@ -151,6 +153,6 @@ TILE_OPS = (
     _INDEXED
     | ARITHMETIC
     | MACHINE
-    | _between(Ops.VARIABLE, Ops.AFTER)
+    | _between(Ops.VARIABLE, Ops.PREFETCH)
     | {Ops.IOTA, Ops.RESHAPE, Ops.EXPAND, Ops.PERMUTE, Ops.REDUCE, Ops.CUMULATIVE, Ops.RESULT}
 )

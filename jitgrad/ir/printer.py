@@ -249,6 +249,8 @@ class _Listing:
                 yield self.statement(each)
         elif node.op is Ops.LOOP:
             yield self._loop(Loop.of(node))
+        elif node.op is Ops.PREFETCH:
+            self.add(f"prefetch {(yield self._element(node.src[0], node.src[1], TRUE))}")
         elif node.op is Ops.STORE:
             memory, index, value, mask = node.src[:4]
             yield self._open_ranges(node, node.arg.ordered)

@@ -43,7 +43,7 @@ def _require(condition: object, rule: str) -> None:
 _FLOATS, _INTEGERS = ("float",), ("int", "uint")
 _NUMBERS, _BITS = _FLOATS + _INTEGERS, ("bool", *_INTEGERS)
 _VALUES, _VOID = ("bool", *_NUMBERS), ("void",)
-_STATEMENTS = (Ops.STORE, Ops.LOOP, Ops.BLOCK)
+_STATEMENTS = (Ops.STORE, Ops.PREFETCH, Ops.LOOP, Ops.BLOCK)
 _MEMORIES = (Ops.MEMORY, Ops.AFTER)
 
 
@@ -93,6 +93,8 @@ _FORMS: dict[Ops, _Form] = {
     Ops.COMPOSITE: _Form(0, payload=Composite, or_more=True),
     Ops.WHILE: _Form(0, _VOID, WhileLoop, or_more=True),
     Ops.LEAF: _Form(1, payload=object),
+    Ops.STORED: _Form(1, payload=str),
+    Ops.PREFETCH: _Form(2, _VOID),
     Ops.AFFINE: _Form(1, payload=tuple, or_more=True),
     Ops.MEMORY: _Form(0, payload=Memory),
     Ops.STORE: _Form(4, _VOID, Write, or_more=True),
@@ -113,7 +115,7 @@ def _form(node: UOp) -> None:
     _require(isinstance(node.arg, form.payload), "has a payload of the wrong type")
     _require(all(isinstance(n, Affine) or (type(n) is int and n >= 0) for n in node.shape), "has a bad extent")
     if node.op not in (Ops.SINK, Ops.BLOCK, Ops.LOOP, Ops.AFTER, Ops.RESULT):
-        operands = node.src[node.op in (Ops.LOAD, Ops.STORE) :]
+        operands = node.src[node.op in (Ops.LOAD, Ops.STORE, Ops.PREFETCH) :]
         _require(all(map(_is_value, operands)), "reads a statement or a memory as a value")
 
 
@@ -297,7 +299,7 @@ _EVERY_LEVEL: list[tuple[Iterable[Ops], _Rule]] = [
     (Ops, _form),
     (_UNIFORM, lambda node: _same_dtype(node, *node.src)),
     (COMPARISONS, lambda node: _same_dtype(*node.src)),
-    ((*MOVEMENT, Ops.CHECK, Ops.LEAF, Ops.DETACH), lambda node: _same_dtype(node, node.src[0])),
+    ((*MOVEMENT, Ops.CHECK, Ops.STORED, Ops.LEAF, Ops.DETACH), lambda node: _same_dtype(node, node.src[0])),
     ((Ops.SIZE, Ops.IOTA, Ops.RANGE, Ops.IDIV, Ops.IMOD), lambda node: _indices(node, *node.src)),
     ((Ops.WHERE, Ops.RARELY), _select),
     ((Ops.BITCAST,), lambda node: _require(node.dtype.bits == node.src[0].dtype.bits, "changes the size of elements")),

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jitgrad.ir import DType, UOp, dtypes
-from jitgrad.llvm.indices import index_value, mask_constant, parts_of, row_addresses
+from jitgrad.llvm.indices import index_value, mask_constant, parts_of, row_addresses, shape_of
 from jitgrad.llvm.text import Code, constant, suffix_of, type_of
 from jitgrad.llvm.values import Scopes, Shape, Value, lanes_of
 
 MAX_SHUFFLED_STEP = 4
 """Up to this far apart, moving all the elements between and shuffling beats moving each lane alone."""
 SPARE = "%spare"
-"""Eight bytes of stack that a masked-off scalar access uses in place of its address."""
+ZEROS = "%zeros"
+"""What a masked-off scalar store, and a load that is masked off whole, use in place of their addresses."""
+ZEROS_BYTES = 512
+"""The widest vector: 64 lanes of 8 bytes."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class _Row:
     address: str
     step: int | None
     mask: str
+    flag: str | None = None
+    """The scalar that every lane of the mask is, if there is one."""
 
     @property
     def always(self) -> bool:
@@ -64,13 +69,14 @@ class _Row:
         zero, suffix = constant(self.dtype, 0, self.lanes), suffix_of(self.dtype, self.lanes)
         if self.never:
             return zero
-        if self.lanes == 1:
-            value = code.value(f"load {kind}, ptr {self.scalar_address()}, {self.align}")
-            return value if self.always else code.value(f"select i1 {self.mask}, {kind} {value}, {kind} {zero}")
+        if self.flag and not self.always and (self.lanes == 1 or self.step == 1):
+            # A masked load from a page that is not mapped takes hundreds of cycles, even with no lane on.
+            address = code.value(f"select i1 {self.flag}, ptr {self.address}, ptr {ZEROS}")
+            return code.value(f"load {kind}, ptr {address}, {self.align}")
         rest = f"{self.align} {self.address}, {flags} {self.mask}, {kind} {zero}"
         if self.step is None:
             return code.value(f"call {kind} @llvm.masked.gather.{suffix}.v{self.lanes}p0(<{self.lanes} x ptr> {rest})")
-        if self.step != 1:
+        if self.step != 1 and self.lanes > 1:
             whole, places = self.dense()
             return code.shuffle(self.dtype, whole.lanes, whole.load(), "poison", places)
         if self.always:
@@ -114,15 +120,20 @@ def _rows(scopes: Scopes, node: UOp, mask: Value, shape: Shape, least_depth: int
     depth = max(least_depth, scopes.place(base, starts, mask))
     code = scopes.code(depth)
     addresses = (
-        start if offset == "i64 0" else code.value(f"getelementptr {element}, ptr {start}, {offset}")
+        start if offset == "i64 0" else scopes.once(f"getelementptr {element}, ptr {start}, {offset}", depth)
         for start, offset in zip(starts.rows, offsets, strict=True)
     )
-    return (_Row(code, dtype, lanes, address, step, m) for address, m in zip(addresses, masks, strict=True)), depth
+    flags = scopes.spread(mask, dtypes.bool, (*shape[:-1], 1)) if mask.lanes == 1 else [None] * len(masks)
+    return (_Row(code, dtype, lanes, a, step, m, f) for a, m, f in zip(addresses, masks, flags, strict=True)), depth
 
 
 def emit_load(scopes: Scopes, node: UOp, mask: Value, shape: Shape) -> Value:
     rows, depth = _rows(scopes, node, mask, shape, scopes.guard_depth)
-    values = [row.load() for row in rows]
+    values = []
+    for row in rows:  # the rows of a stencil's tile share most of their loads
+        if (key := (node.src[0], row.address, row.step, row.mask, row.lanes, depth)) not in scopes.known:
+            scopes.remember(key, Value([row.load()], (), depth))
+        values.append(scopes.known[key].rows[0])
     if node.dtype is dtypes.bool:
         kind = type_of(dtypes.uint8, lanes_of(shape))
         values = [scopes.code(depth).value(f"icmp ne {kind} {value}, zeroinitializer") for value in values]
@@ -135,4 +146,16 @@ def emit_store(scopes: Scopes, node: UOp, value: Value, mask: Value, shape: Shap
     for row, each in zip(_rows(scopes, node, mask, shape, scopes.depth)[0], values, strict=True):
         if dtype is dtypes.bool:
             each = row.code.value(f"zext {type_of(dtype, lanes)} {each} to {type_of(dtypes.uint8, lanes)}")
+        if dtype.itemsize < 4 and lanes > 1 and not (row.always or row.never) and "avx512f" in scopes.target.features:
+            # LLVM 22 writes four bytes for a truncating store whose mask it knows to be one lane. This hides the mask.
+            unknown = scopes.splat(scopes.once("icmp slt i64 %first, %end", 0), dtypes.bool, lanes, 0)
+            row = replace(row, mask=row.code.value(f"and {type_of(dtypes.bool, lanes)} {row.mask}, {unknown}"))
         row.store(each)
+
+
+def emit_prefetch(scopes: Scopes, node: UOp) -> None:
+    """Fetch the line at the start of each row."""
+    shape = shape_of(node.src[1])
+    always = Value([constant(dtypes.bool, True)], ())
+    for row in _rows(scopes, node, always, (*shape[:-1], 1), scopes.depth)[0]:
+        row.code.effect(f"call void @llvm.prefetch.p0(ptr {row.address}, i32 0, i32 3, i32 1)")

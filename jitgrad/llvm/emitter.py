@@ -12,7 +12,7 @@ from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import Loop, TileKernel
 from jitgrad.llvm import indices
-from jitgrad.llvm.accesses import SPARE, emit_load, emit_store
+from jitgrad.llvm.accesses import SPARE, ZEROS, ZEROS_BYTES, emit_load, emit_prefetch, emit_store
 from jitgrad.llvm.arithmetic import emit_elementwise
 from jitgrad.llvm.indices import shape_of
 from jitgrad.llvm.lanes import emit_cumulative, emit_permute, emit_reduce, sums_products
@@ -32,19 +32,23 @@ def emit_kernel(kernel: TileKernel, symbol: str, target: Target) -> Emitted:
     emitter = Emitter(target)
     code = emitter.scopes.code(0)
     code.effect(f"{SPARE} = alloca i64, align 8")
+    code.effect(f"{ZEROS} = getelementptr i8, ptr @{symbol}.zeros, i64 0")
     for place, argument in enumerate(kernel.arguments):
         slot = code.value(f"getelementptr i64, ptr %arguments, i64 {place}")
         word = code.value(f"load {'ptr' if argument.op is Ops.MEMORY else 'i64'}, ptr {slot}, align 8")
         emitter.scopes.remember(argument, Value([word], ()))
     emitter.repeat(Loop((), (), (), kernel.task, kernel.task, kernel.task, kernel.body), "%first", "%end")
+    zeros = f"@{symbol}.zeros = private unnamed_addr constant [{ZEROS_BYTES} x i8] zeroinitializer, align 64"
     head = f"define void @{symbol}(ptr %arguments, i64 %first, i64 %end, ptr noalias align 64 %scratch) nounwind {{"
-    return Emitted(symbol, "\n".join([head, *emitter.scopes.close(), "  ret void", "}\n"]), emitter.scratch_bytes)
+    return Emitted(
+        symbol, "\n".join([zeros, head, *emitter.scopes.close(), "  ret void", "}\n"]), emitter.scratch_bytes
+    )
 
 
 class Emitter:
     def __init__(self, target: Target) -> None:
         self.scopes = Scopes(target)
-        self.scratch_bytes = 0
+        self.scratch_bytes = self.loops = 0
 
     # Statements.
 
@@ -54,6 +58,9 @@ class Emitter:
                 self._loop(statement)
             elif statement.op is Ops.STORE:
                 self._store(statement)
+            elif statement.op is Ops.PREFETCH:
+                self.values([statement.src[0], *indices.atoms_needed(statement.src[1])])
+                emit_prefetch(self.scopes, statement)
             else:
                 self.value(statement)
 
@@ -88,11 +95,16 @@ class Emitter:
         names = [[f"%{scopes.label('c')}" for _ in rows] for rows in [[start], *initial]]
         for variable, rows in zip((loop.counter, *loop.carried), names, strict=True):
             scopes.remember(variable, Value(rows, shape_of(variable), scopes.depth))
+        loops = self.loops = self.loops + 1
         self.run(loop.body)
         following = [value.rows for value in self.values(loop.following)]
         code = scopes.code(scopes.depth)
         step = code.value(f"add nsw i64 {names[0][0]}, 1")
         again = code.value(f"icmp slt i64 {step}, {stop}")
+        if not loop.carried or self.loops > loops:
+            # LLVM's strength reduction is a third of its time, and repays that only in an innermost reduction.
+            # This hides the counter from it.
+            step = code.value(f"call i64 @llvm.expect.i64(i64 {step}, i64 0)")
         lines = [f"  br label %{before}", f"{before}:", f"  br label %{head}", f"{head}:"]
         for variable, *columns in zip(
             (loop.counter, *loop.carried), names, [[start], *initial], [[step], *following], strict=True
@@ -100,7 +112,8 @@ class Emitter:
             kind = type_of(variable.dtype, lanes_of(shape_of(variable)))
             lines += (f"  {n} = phi {kind} [{a}, %{before}], [{b}, %{latch}]" for n, a, b in zip(*columns, strict=True))
         lines += [*scopes.close(), f"  br label %{latch}", f"{latch}:"]
-        scopes.code(scopes.depth).lines += [*lines, f"  br i1 {again}, label %{head}, label %{after}", f"{after}:"]
+        lines += f"  br i1 {again}, label %{head}, label %{after}", f"{after}:"
+        scopes.code(scopes.depth).lines.append("\n".join(lines))
         return following
 
     def _branch(
@@ -116,12 +129,9 @@ class Emitter:
         """Run `lines` if the condition holds, and give the rows of `nodes` that either way leaves."""
         code = self.scopes.code(self.scopes.depth if depth is None else depth)
         test, begin, end, join = map(self.scopes.label, ("test", "then", "done", "join"))
-        code.lines += [
-            f"  br label %{test}",
-            f"{test}:",
-            f"  br i1 {condition}, label %{begin}, label %{join}{weights}",
-        ]
-        code.lines += [f"{begin}:", *lines, f"  br label %{end}", f"{end}:", f"  br label %{join}", f"{join}:"]
+        ahead = [f"  br label %{test}", f"{test}:", f"  br i1 {condition}, label %{begin}, label %{join}{weights}"]
+        behind = [f"  br label %{end}", f"{end}:", f"  br label %{join}", f"{join}:"]
+        code.lines.append("\n".join([*ahead, f"{begin}:", *lines, *behind]))
         kinds = [type_of(node.dtype, lanes_of(shape_of(node))) for node in nodes]
         return [
             [code.value(f"phi {kind} [{a}, %{end}], [{b}, %{test}]") for a, b in zip(new, old, strict=True)]
@@ -187,9 +197,10 @@ class Emitter:
         code, done = scopes.code(depth), {}
         for operands in zip(*columns, strict=True):
             if operands not in done:
-                done[operands] = _decided(node, operands, lanes) or emit_elementwise(
-                    code, node, operands, lanes, scopes.target
-                )
+                known = _decided(node, operands, lanes)
+                if not known and node.op is Ops.AND:  # masks recur, and equal masks let loads be shared
+                    known = scopes.once(f"and {type_of(node.dtype, lanes)} {', '.join(sorted(operands))}", depth)
+                done[operands] = known or emit_elementwise(code, node, operands, lanes, scopes.target)
         return Value([done[operands] for operands in zip(*columns, strict=True)], shape, depth)
 
     def _rarely(self, node: UOp) -> Value:

@@ -64,13 +64,7 @@ def _binary(scopes: Scopes, instruction: str, left: Value, right: Value) -> Valu
     shape = tuple(map(max, *((1,) * (rank - len(side.shape)) + side.shape for side in (left, right))))
     depth, kind = scopes.place(left, right), type_of(INDEX, lanes_of(shape))
     pairs = zip(scopes.spread(left, INDEX, shape), scopes.spread(right, INDEX, shape), strict=True)
-    return Value([_once(scopes, f"{instruction} {kind} {a}, {b}", depth) for a, b in pairs], shape, depth)
-
-
-def _once(scopes: Scopes, instruction: str, depth: int) -> str:
-    if instruction not in scopes.known:
-        scopes.remember(instruction, Value([scopes.code(depth).value(instruction)], (), depth))
-    return scopes.known[instruction].rows[0]
+    return Value([scopes.once(f"{instruction} {kind} {a}, {b}", depth) for a, b in pairs], shape, depth)
 
 
 def _term_values(scopes: Scopes, terms: Sequence[tuple[Product, int]]) -> list[Value]:
@@ -101,7 +95,7 @@ def _resized(scopes: Scopes, value: Value, dtype: DType) -> Value:
     if dtype is INDEX:
         return value
     depth, kinds = scopes.place(value), (type_of(INDEX, value.lanes), type_of(dtype, value.lanes))
-    return Value([_once(scopes, f"trunc {kinds[0]} {r} to {kinds[1]}", depth) for r in value.rows], value.shape, depth)
+    return Value([scopes.once(f"trunc {kinds[0]} {r} to {kinds[1]}", depth) for r in value.rows], value.shape, depth)
 
 
 def index_value(scopes: Scopes, node: UOp, dtype: DType = INDEX) -> Value:
@@ -114,7 +108,7 @@ def index_value(scopes: Scopes, node: UOp, dtype: DType = INDEX) -> Value:
     base = _resized(scopes, _sum(scopes, parts.terms), dtype)
     depth, zero = scopes.place(base), _ramp(dtype, 0, 0, lanes)
     pairs = zip(scopes.spread(base, dtype, parts.shape), ramps, strict=True)
-    rows = [a if b == zero else _once(scopes, f"add {type_of(dtype, lanes)} {a}, {b}", depth) for a, b in pairs]
+    rows = [a if b == zero else scopes.once(f"add {type_of(dtype, lanes)} {a}, {b}", depth) for a, b in pairs]
     return Value(rows, parts.shape, depth)
 
 
@@ -133,14 +127,14 @@ def nonnegative_value(scopes: Scopes, node: UOp) -> Value:
     depth = scopes.place(base)
     if lanes > 1 and parts.is_regular and max(map(abs, parts.offsets)) + abs(parts.lane_step) * lanes < 2**30:
         if max(-node.vmin, node.vmax) >= 2**30:
-            clamped = [_once(scopes, f"call i64 @llvm.smin.i64(i64 {row}, i64 {2**30})", depth) for row in base.rows]
-            clamped = [_once(scopes, f"call i64 @llvm.smax.i64(i64 {row}, i64 {-(2**30)})", depth) for row in clamped]
+            clamped = [scopes.once(f"call i64 @llvm.smin.i64(i64 {row}, i64 {2**30})", depth) for row in base.rows]
+            clamped = [scopes.once(f"call i64 @llvm.smax.i64(i64 {row}, i64 {-(2**30)})", depth) for row in clamped]
             base = Value(clamped, base.shape, depth)
         base, dtype = _resized(scopes, base, dtypes.int32), dtypes.int32
     limits = (_ramp(dtype, -start, -parts.lane_step, lanes) for start in parts.offsets)
     pairs = zip(scopes.spread(base, dtype, parts.shape), limits, strict=True)
     return Value(
-        [_once(scopes, f"icmp sge {type_of(dtype, lanes)} {a}, {b}", depth) for a, b in pairs], parts.shape, depth
+        [scopes.once(f"icmp sge {type_of(dtype, lanes)} {a}, {b}", depth) for a, b in pairs], parts.shape, depth
     )
 
 
@@ -148,7 +142,7 @@ def divided(scopes: Scopes, node: UOp, dividend: Value, divisor: Value) -> Value
     """IDIV or IMOD. A run-time divisor is zero only for an empty tensor, but this may be lifted out of its loops."""
     if node.src[1].vmin < 1:
         depth = scopes.place(divisor)
-        safe = [_once(scopes, f"call i64 @llvm.smax.i64(i64 {row}, i64 1)", depth) for row in divisor.rows]
+        safe = [scopes.once(f"call i64 @llvm.smax.i64(i64 {row}, i64 1)", depth) for row in divisor.rows]
         divisor = Value(safe, divisor.shape, depth)
     sign = None if node.src[0].vmin >= 0 else _binary(scopes, "ashr", dividend, Value(["63"], ()))
     size = _binary(scopes, "xor", dividend, sign) if sign else dividend  # -1 - x, whose quotient mirrors x's
@@ -167,9 +161,9 @@ def _quotient(scopes: Scopes, dividend: Value, divisor: Value, small: bool) -> V
     sides = (
         scopes.spread(_resized(scopes, v, dtypes.int32), dtypes.int32, dividend.shape) for v in (dividend, divisor)
     )
-    rows = [_once(scopes, f"udiv {narrow} {a}, {b}", depth) for a, b in zip(*sides, strict=True)]
+    rows = [scopes.once(f"udiv {narrow} {a}, {b}", depth) for a, b in zip(*sides, strict=True)]
     wide = type_of(INDEX, dividend.lanes)
-    return Value([_once(scopes, f"zext {narrow} {row} to {wide}", depth) for row in rows], dividend.shape, depth)
+    return Value([scopes.once(f"zext {narrow} {row} to {wide}", depth) for row in rows], dividend.shape, depth)
 
 
 def row_addresses(scopes: Scopes, base: Value, element: str, parts: Parts) -> Value:
@@ -179,5 +173,5 @@ def row_addresses(scopes: Scopes, base: Value, element: str, parts: Parts) -> Va
     for term in _term_values(scopes, parts.terms):
         depth = max(depth, term.depth)
         steps = zip(rows, scopes.spread(term, INDEX, shape), strict=True)
-        rows = [_once(scopes, f"getelementptr {element}, ptr {row}, i64 {step}", depth) for row, step in steps]
+        rows = [scopes.once(f"getelementptr {element}, ptr {row}, i64 {step}", depth) for row, step in steps]
     return Value(rows, shape, depth)

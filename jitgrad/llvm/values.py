@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -57,6 +58,37 @@ class Level:
     names: list[Hashable] = field(default_factory=list)
 
 
+_NAME = re.compile(r"%\w+")
+_FETCHES = ("load ", "getelementptr ", "insertelement ", "shufflevector ")
+
+
+def _loads_last(lines: list[str]) -> list[str]:
+    """Move each load and broadcast down to its first use, but past no store or branch.
+
+    Operations are written a whole tile at a time, and LLVM keeps their order: without this, a tile's loads would all
+    be live at once and push its sums out of the registers.
+    """
+    ordered: list[str] = []
+    waiting: dict[str, str] = {}
+
+    def place(line: str) -> None:
+        for name in _NAME.findall(line) if waiting else ():
+            if name in waiting:
+                place(waiting.pop(name))
+        ordered.append(line)
+
+    for line in lines:
+        name, _, instruction = line.partition(" = ")
+        if not line.startswith("  %"):
+            ordered += (*waiting.values(), line)
+            waiting.clear()
+        elif (instruction.startswith(_FETCHES) and not instruction.endswith(">")) or ".masked.load" in instruction:
+            waiting[name.lstrip()] = line
+        else:
+            place(line)
+    return [*ordered, *waiting.values()]
+
+
 class Scopes:
     """The open scopes of a function. Code goes into the outermost one that has its operands, which lifts invariants."""
 
@@ -87,6 +119,12 @@ class Scopes:
         self.levels[value.depth].names.append(key)
         return value
 
+    def once(self, instruction: str, depth: int) -> str:
+        """The result of a pure instruction, which is written unless it is in scope already."""
+        if (key := (instruction, depth)) not in self.known:
+            self.remember(key, Value([self.code(depth).value(instruction)], (), depth))
+        return self.known[key].rows[0]
+
     def open(self, guarded: bool) -> None:
         self.levels.append(Level(Code(self.numbers), guarded))
 
@@ -94,7 +132,7 @@ class Scopes:
         level = self.levels.pop()
         for key in level.names:
             self.known.pop(key, None)
-        return level.code.lines
+        return _loads_last(level.code.lines)
 
     def label(self, hint: str) -> str:
         return f"{hint}{next(self.numbers)}"
@@ -109,8 +147,8 @@ class Scopes:
     def splat(self, scalar: str, dtype: DType, lanes: int, depth: int) -> str:
         if not scalar.startswith("%"):
             return f"splat ({type_of(dtype)} {scalar})"
-        if (key := (scalar, lanes)) not in self.known:
-            depth = max(depth, self.floor)
+        depth = max(depth, self.floor)
+        if (key := (scalar, lanes, depth)) not in self.known:
             code = self.code(depth)
             first = code.value(f"insertelement {type_of(dtype, lanes)} poison, {type_of(dtype)} {scalar}, i32 0")
             vector, zeros = type_of(dtype, lanes), type_of(dtypes.int32, lanes)

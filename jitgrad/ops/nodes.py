@@ -37,6 +37,11 @@ def detach(x: UOp) -> UOp:
     return UOp(Ops.DETACH, x.dtype, (x,))
 
 
+def stored(x: UOp, tag: str = "") -> UOp:
+    """The same value, kept in memory row-major. Work on it is not shared with the same work under another tag."""
+    return UOp(Ops.STORED, x.dtype, (x,), tag)
+
+
 def check(value: UOp, valid: UOp, message: str) -> UOp:
     """`value`, or an IndexError when the graph runs unless all of `valid` holds."""
     return UOp(Ops.CHECK, value.dtype, (value, reduce_all(Ops.AND, valid)), message)

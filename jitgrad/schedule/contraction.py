@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 
 from jitgrad.ir import Ops, UOp
@@ -53,14 +53,15 @@ class Contraction:
     def operand_along(self, axis: UOp) -> UOp:
         return self.operands[axis not in self.operands[0].ranges]
 
-    def vector_cost(self, axis: UOp, target: Target) -> float:
+    def vector_cost(self, axis: UOp, target: Target, constants: Set[UOp]) -> float:
         """The multiply-adds spent with vectors along one of an operand's own axes, counting those for packing it."""
         operand = self.operand_along(axis)
         lanes, extent = target.vector_bytes // self.fold.dtype.itemsize, max(estimate(extent_of(axis)), 1)
         vectors = points(operand.ranges - {axis}) * -(-extent // lanes)
         reuse = points(self.own_axes(self.other(operand)))
         narrow = 1.5 if extent <= lanes else 1  # one vector across needs a load for each multiply-add
-        return vectors * (reuse * narrow + move_cost(main_load(operand), axis))
+        packed_once = all(memory in constants for memory in nodes_of(operand, Ops.MEMORY))
+        return vectors * (reuse * narrow + (0 if packed_once else move_cost(main_load(operand), axis)))
 
 
 def main_load(value: UOp) -> UOp | None:

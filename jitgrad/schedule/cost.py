@@ -12,7 +12,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import TRUE, ranges_of
+from jitgrad.ir.affine import TRUE, ranges_of, upper
 from jitgrad.ir.opcodes import ELEMENTWISE, MATHS, MOVEMENT
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
@@ -30,6 +30,8 @@ HEAVY = 24
 """Work beyond this is not copied into a second kernel, where it would also have to be compiled again."""
 MAX_NODES = 600
 """LLVM's time grows faster than a kernel's length from about here."""
+MAX_JOINED_COST = 16
+"""Parts this light, such as an image and its repeated edges, are read where they lie and not joined first."""
 MAX_FOLDS = 12
 SERIAL_POINTS = 1 << 16
 """Below this many elements, sharing a kernel out among threads gains too little to shape it for."""
@@ -91,22 +93,50 @@ def is_contraction(node: UOp) -> bool:
     return min(points(varying[0] - varying[1]), points(varying[1] - varying[0])) > 1
 
 
-def estimate_work(order: Sequence[UOp]) -> dict[UOp, int]:
-    """What one element of each node costs to compute again, if what is heavy and shared beneath it gets stored."""
+class Work(NamedTuple):
+    """What computing one element of a node takes, if what is heavy and shared beneath it gets stored."""
+
+    cost: int
+    reduces: bool = False
+    """Whether that includes a long reduction which nothing else reads."""
+    contracts: bool = False
+
+
+def estimate_work(order: Sequence[UOp]) -> dict[UOp, Work]:
     readers = Counter(source for node in order for source in set(node.src))
-    work: dict[UOp, int] = {}
+    work: dict[UOp, Work] = {}
     for node in order:
         repeats = node.op in (Ops.EXPAND, Ops.GATHER)
-        below = sum(LOAD_COST if work[s] > HEAVY and (repeats or readers[s] > 1) else work[s] for s in set(node.src))
-        if node.op is Ops.REDUCE:
-            work[node] = TINY_EXTENT * (below + 1) if is_short(node) else below + HEAVY + 1
+        below = {s: work[s] if not repeats and readers[s] == 1 else _shared(work[s]) for s in node.src}
+        cost = sum(each.cost for each in below.values())
+        flags = any(each.reduces for each in below.values()), any(each.contracts for each in below.values())
+        if node.op is Ops.REDUCE and is_short(node):
+            work[node] = Work(_size(node.src[0]) // max(_size(node), 1) * (cost + 1), flags[0])
+        elif node.op is Ops.REDUCE:
+            work[node] = Work(cost + HEAVY + 1, True, is_contraction(node))
         elif node.op in ELEMENTWISE or node.op in MOVEMENT or node.op in (Ops.CONST, Ops.IOTA, Ops.SIZE):
-            work[node] = below + OP_COSTS.get(node.op, 0)
+            blocks = node.op in (Ops.PAD, Ops.SPREAD, Ops.WINDOW)
+            work[node] = Work(cost + OP_COSTS.get(node.op, 0), flags[0], flags[1] and not blocks)
+        elif node.op is Ops.CONCAT and not flags[0] and (is_stack(node) or cost <= MAX_JOINED_COST):
+            work[node] = Work(cost // len(node.src) + 1 if is_stack(node) else cost + 1)
+        elif node.op in (Ops.GATHER, Ops.CHECK):
+            work[node] = Work(LOAD_COST + (cost if node.op is Ops.GATHER else below[node.src[0]].cost))
         else:
-            work[node] = LOAD_COST + (
-                below if node.op is Ops.GATHER else work[node.src[0]] if node.op is Ops.CHECK else 0
-            )
+            work[node] = Work(LOAD_COST, reduces=node.op is Ops.CONCAT)
     return work
+
+
+def _shared(work: Work) -> Work:
+    return Work(LOAD_COST if work.cost > HEAVY else work.cost)
+
+
+def _size(node: UOp) -> int:
+    return estimate(element_count(node.shape))
+
+
+def is_stack(node: UOp) -> bool:
+    """Whether a CONCAT is along a tiny axis, so that its parts can be the rows of one tile."""
+    return upper(node.shape[node.arg]) <= TINY_EXTENT
 
 
 def evaluations(use: Use) -> int:
@@ -122,26 +152,31 @@ def _enclosing(use: Use) -> tuple[UOp, ...]:
     return use.loops[: max((depth + 1 for depth, axis in enumerate(use.loops) if axis in varying), default=0)]
 
 
-def reason_to_store(node: UOp, uses: Collection[Use], work: int, target: Target) -> str | None:
+def reason_to_store(node: UOp, uses: Collection[Use], work: Work, target: Target) -> str | None:
     """None if the node is better computed where it is used."""
-    size = estimate(element_count(node.shape))
+    size, cost = _size(node), work.cost
+    if node.op is Ops.CONCAT and work.reduces:
+        return "each part is written in its place"
     if node.op is Ops.PAD and any(use.role is Role.OPERAND and evaluations(use) > size for use in uses):
         return "a contraction reads its padding many times"
     if node.op is Ops.REDUCE and not is_short(node):
         return _reason_to_store_reduction(node, uses, size, target)
-    if node.op not in ELEMENTWISE and node.op not in (Ops.REDUCE, Ops.GATHER):
+    if node.op not in ELEMENTWISE and node.op not in (Ops.REDUCE, Ops.GATHER, Ops.CONCAT):
         return None
+    if work.contracts and _obstacle_to_contraction(uses, size):
+        return "it finishes a contraction, which its reader cannot hold"
     if node.op is Ops.REDUCE and any(use.role is Role.OPERAND or not use.site.takes_folds for use in uses):
         return "its reader cannot hold a reduction"
-    if work and any(use.site.nodes > MAX_NODES for use in uses):
+    if cost and any(use.site.nodes > MAX_NODES for use in uses):
         return "its reader has grown too long"
     counts: dict[tuple[Site, Element], int] = {}
     for use in uses:
         counts[use.site, use.element] = max(counts.get((use.site, use.element), 0), evaluations(use))
     total = sum(counts.values())
-    if len(counts) > 1 and (work > HEAVY or len(counts) * work > 4 * HEAVY) and size <= _largest_below(node) * 8:
+    repeated = len({site for site, _ in counts}) > 1 or (len(counts) > 1 and total > size)
+    if repeated and (cost > HEAVY or len(counts) * cost > 4 * HEAVY) and size <= _largest_below(node) * 8:
         return f"it is needed in {len(counts)} places"
-    if total * work > size * (work + STORE_COST) + total * LOAD_COST + KERNEL_COST:
+    if total * cost > size * (cost + STORE_COST) + total * LOAD_COST + KERNEL_COST:
         return f"it would be computed {total / max(size, 1):.1f} times over"
     return None
 
@@ -156,25 +191,37 @@ def _largest_below(node: UOp) -> int:
     return max(sizes + [estimate(element_count(each.shape)) for each in frontier])
 
 
-def _reason_to_store_reduction(node: UOp, uses: Collection[Use], size: int, target: Target) -> str | None:
+def _obstacle_to_reduction(uses: Collection[Use], size: int) -> str | None:
     if len({(use.site, use.element) for use in uses}) > 1:
         return "its readers disagree on how to index it"
     element, site, *_ = next(iter(uses))
-    varying = element.ranges
     if not site.takes_folds or site.folds >= MAX_FOLDS or any(use.role is Role.OPERAND for use in uses):
         return "its reader cannot hold a reduction"
-    if element.mask is not TRUE or points(varying) > size:
+    if element.mask is not TRUE or points(element.ranges) > size:
         return "it is read through padding or more than once"
+    return None
+
+
+def _obstacle_to_contraction(uses: Collection[Use], size: int) -> str | None:
+    element, site, *_ = next(iter(uses))
+    if site.folds or element.ranges != set(site.axes) or any(use.role is not Role.PLAIN for use in uses):
+        return "a contraction takes only elementwise work after it"
+    return _obstacle_to_reduction(uses, size)
+
+
+def _reason_to_store_reduction(node: UOp, uses: Collection[Use], size: int, target: Target) -> str | None:
     if is_contraction(node):
-        if site.folds or varying != set(site.axes) or any(use.role is not Role.PLAIN for use in uses):
-            return "a contraction takes only elementwise work after it"
-        return None
+        return _obstacle_to_contraction(uses, size)
+    if obstacle := _obstacle_to_reduction(uses, size):
+        return obstacle
+    element, site, *_ = next(iter(uses))
+    varying = element.ranges
     if all(_needs_no_rows(use) for use in uses):
         return None
     if not varying <= set(site.axes) or site.rows not in (None, varying):
         return "it is broadcast along other axes than its reader's rows"
     strip = 4 * target.vector_bytes // node.dtype.itemsize if site.innermost in varying else 1
-    if points(varying) < strip * target.cores and estimate(element_count(node.src[0].shape)) > SERIAL_POINTS:
+    if points(varying) < strip * target.cores and _size(node.src[0]) > SERIAL_POINTS:
         return "its rows are too few to share among threads"
     return None
 

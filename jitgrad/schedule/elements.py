@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import FALSE, TRUE, all_of, conditions_of, divide, index_of, node_of, nonnegative, ranges_of
+from jitgrad.ir.affine import (
+    FALSE,
+    TRUE,
+    all_of,
+    conditions_of,
+    divide,
+    index_of,
+    node_of,
+    nonnegative,
+    ranges_of,
+    within,
+)
 from jitgrad.ir.bounds import unwrapped_bounds
 from jitgrad.ir.opcodes import MOVEMENT
 from jitgrad.ir.payloads import Index, Shape
+from jitgrad.ir.shapes import with_extent
 from jitgrad.schedule.movement import INDEX_MAPS
-from jitgrad.schedule.ranges import fold, ranges_over
+from jitgrad.schedule.ranges import estimate, fold, ranges_over
 
 
 class Element(NamedTuple):
@@ -27,11 +39,12 @@ class Element(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """What an element is computed from: other elements, under the ranges that a reduction binds or a pad's mask."""
+    """What an element is computed from: other elements, under the ranges that a reduction binds."""
 
-    sources: list[Element]
-    bound: list[UOp] = []  # noqa: RUF012 (never changed)
-    inside: UOp = TRUE
+    sources: Sequence[Element]
+    bound: Sequence[UOp] = ()
+    inside: Sequence[UOp] = ()
+    """For a movement or a CONCAT, where each source gives the element."""
 
 
 def element_of(node: UOp, index: Shape, mask: UOp = TRUE) -> Element:
@@ -44,7 +57,10 @@ def recipe_for(element: Element, index_value: Callable[[Element], Index]) -> Rec
     if node.op in MOVEMENT:
         index, inside = INDEX_MAPS[node.op](node, index)
         both = mask if inside is TRUE else all_of((mask, inside))
-        return Recipe([] if both is FALSE else [element_of(node.src[0], index, both)], inside=inside)
+        return Recipe([] if both is FALSE else [element_of(node.src[0], index, both)], inside=[inside])
+    if node.op is Ops.CONCAT:
+        parts = sorted(_parts(element), key=lambda part: estimate(part[0].node.shape[node.arg]))
+        return Recipe([source for source, _ in parts], inside=[inside for _, inside in parts])
     if node.op is Ops.REDUCE:
         bound, inner = ranges_over(tuple(node.src[0].shape[axis] for axis in node.arg.axes), element.ranges)
         places = dict(zip(node.arg.axes, inner, strict=True))
@@ -56,6 +72,18 @@ def recipe_for(element: Element, index_value: Callable[[Element], Index]) -> Rec
     return Recipe([element_of(source, index, mask) for source in sources])
 
 
+def _parts(element: Element) -> Iterator[tuple[Element, UOp]]:
+    """The element of each part of a CONCAT that may be meant, and when it is."""
+    node, index, mask = element
+    place = index[node.arg]
+    for part in node.src:
+        inside, extent = within(place, part.shape[node.arg]), part.shape[node.arg]
+        if inside is not FALSE and extent != 0:
+            at = with_extent(index, node.arg, 0 if extent == 1 else place)
+            yield Element(part, at, mask if extent == 1 else all_of((mask, inside))), inside
+        place = place - extent
+
+
 def compute(element: Element, recipe: Recipe, values: list[UOp]) -> UOp:
     """The element's expression, given those of its recipe's sources."""
     node = element.node
@@ -63,8 +91,17 @@ def compute(element: Element, recipe: Recipe, values: list[UOp]) -> UOp:
         return node_of(element.at[0])
     if node.op is Ops.REDUCE:
         return fold(node.arg.op, values[0], recipe.bound)
-    if node.op in MOVEMENT or node.op in (Ops.GATHER, Ops.CHECK):
-        return _zero_outside(recipe.inside, values[0]) if values else UOp.const(node.dtype, 0)
+    if node.op in (Ops.GATHER, Ops.CHECK, Ops.STORED):
+        return values[0]
+    if node.op in MOVEMENT and not values:
+        return UOp.const(node.dtype, 0)
+    if node.op in MOVEMENT:
+        return _zero_outside(recipe.inside[0], values[0])
+    if node.op is Ops.CONCAT:  # the longest part is tested first, so that the others drop out of its interior
+        chosen = values[0] if values else UOp.const(node.dtype, 0)
+        for inside, value in zip(recipe.inside[1:], values[1:], strict=True):
+            chosen = inside.where(value, chosen)
+        return chosen
     return _as_index_arithmetic(node, values) or UOp(node.op, node.dtype, values, node.arg)
 
 

@@ -14,7 +14,7 @@ from jitgrad.ir.uop import sink
 from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load
 from jitgrad.schedule.cost import MAX_FOLDS, MAX_NODES, SERIAL_POINTS
 from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail
-from jitgrad.schedule.ranges import estimate, extent_of, is_tiny, new_range, nodes_of, points, reindex
+from jitgrad.schedule.ranges import TINY_EXTENT, estimate, extent_of, is_tiny, new_range, nodes_of, points, reindex
 from jitgrad.schedule.reshaping import simplify_ranges, unused_numbers
 
 LOOK_BACK = 48
@@ -164,7 +164,7 @@ def row_axes(body: UOp) -> frozenset[UOp]:
     rows = frozenset.intersection(*(frozenset(store.bound_ranges) for store in body.src))
     for node in nodes_of(body, Ops.FOLD):
         missing = rows - node.ranges
-        if points(node.bound_ranges) > 4 and not (node.ranges - rows and all(map(is_tiny, missing))):
+        if points(node.bound_ranges) > TINY_EXTENT and not (node.ranges - rows and all(map(is_tiny, missing))):
             rows &= node.ranges
     return rows
 

@@ -28,15 +28,20 @@ from jitgrad.ir.affine import (
     upper,
 )
 from jitgrad.ir.payloads import Index, Shape
+from jitgrad.ir.shapes import with_extent
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.contraction import Contraction
 from jitgrad.schedule.layout import choose_order
 from jitgrad.schedule.masking import skip_masked
+from jitgrad.schedule.packing import constant_buffers
 from jitgrad.schedule.plan import BLOCK, Group, Kernel, Plan, Step
 from jitgrad.schedule.ranges import dense_strides, distance, extent_of, new_range, nodes_of, offset, points, reindex
 
 MAX_MEMBERS = 16
+DWARFED = 3
+HUGE = 32
+"""Buffers this many times the cache are worth keeping out of memory even if a block of them overflows it."""
 MAX_HALO_SHARE = 0.3
 MIN_RUN_BYTES = 4096
 """A block of a stencil is a stretch of memory at least this long, or the prefetchers lose track."""
@@ -65,6 +70,7 @@ class Chain:
     local: set[Kernel]
     singles: list[UOp]
     block: int
+    fits: bool
 
 
 class Grouper:
@@ -78,8 +84,11 @@ class Grouper:
                 self.readers[memory].append(step)
             for memory in step.writes:
                 self.writers[memory].append(step)
+        self.least_bytes = target.l2_bytes
+        """A smaller buffer stays in the caches without help."""
         self.updates = dict(plan.updates)
-        self.taken: set[Step] = set()
+        self.constants = constant_buffers(plan)
+        self.taken: set[Step] = {step for step in plan.steps if step.writes and step.writes <= self.constants}
 
     def _is_plain(self, step: Step) -> bool:
         """Whether a step is a kernel that any part of can run alone, and that loses no write in place by joining."""
@@ -127,19 +136,16 @@ class Grouper:
         return dict(reversed(members.items()))
 
     def _suits(self, kernel: Kernel, reach: Reach) -> bool:
-        """A contraction reads its other operand again for each block, so that must be small or a block's own."""
-        found = _contraction_of(kernel)
-        for operand in found.operands if found else ():
-            shared = operand.ranges - {*reach.singles.values()} if _batch_axes(kernel) else operand.ranges
-            small = points(shared) * operand.dtype.itemsize <= self.target.l2_bytes // 4
-            if reach.axis not in operand.ranges and not small and not self._dwarfed(kernel, operand):
-                return False
-        return True
+        """A contraction reads its other operand again for each block.
 
-    def _dwarfed(self, kernel: Kernel, operand: UOp) -> bool:
-        """Whether something that the kernel reads or writes is many times an operand's size, as attention's scores."""
+        That must be small, or else many times smaller than what the blocks keep out of memory, as attention's keys are.
+        """
+        if (found := _contraction_of(kernel)) is None:
+            return True
+        other = found.other(found.operand_along(reach.axis))
         largest = max(points(access.src[1].ranges) for access in (*kernel.loads, *kernel.body.src))
-        return largest >= 4 * points(operand.ranges)
+        small = points(other.ranges) * other.dtype.itemsize <= self.target.l2_bytes // 4
+        return reach.axis not in other.ranges and (small or largest >= DWARFED * points(other.ranges))
 
     def _is_local(self, kernel: Kernel, members: Mapping[Kernel, Reach]) -> bool:
         (memory,) = kernel.writes
@@ -164,13 +170,21 @@ class Grouper:
         in_step = all(not r.folds and sum(load.src[0] is memory for load in r.loads) == 1 for r in readers)
         return 0 if in_step else memory.arg.size * memory.dtype.itemsize
 
-    def _chain(self, last: Kernel, axis: UOp) -> tuple[float, Chain] | None:
-        grown = self._grow(last, axis)
-        least = self.target.l2_bytes // (4 if any(map(_contraction_of, grown)) else 1)
+    def _chains(self, last: Kernel, axis: UOp) -> Iterator[tuple[float, Chain]]:
+        """The longest chain along an axis, and shorter ones until the blocks of one fit the cache."""
+        grown = list(self._grow(last, axis).items())
+        for start in range(len(grown) - 1):
+            if chain := self._chain(last, dict(grown[start:])):
+                saving = sum(self._saving(kernel, chain.members) for kernel in chain.local)
+                if chain.fits or saving > HUGE * self.target.l2_bytes:
+                    yield saving * (1 if chain.fits else 0.5), chain
+                    return
+
+    def _chain(self, last: Kernel, grown: dict[Kernel, Reach]) -> Chain | None:
         members: dict[Kernel, Reach] = {}
         for kernel, reach in grown.items():
             follows = any(not earlier.writes.isdisjoint(kernel.reads) for earlier in members)
-            if follows or (kernel is not last and self._saving(kernel, grown) >= least):
+            if follows or (kernel is not last and self._saving(kernel, grown) >= self.least_bytes):
                 members[kernel] = reach
         if last not in members or not self._suits(last, members[last]):
             return None
@@ -185,13 +199,11 @@ class Grouper:
             // points([members[kernel].axis, *(members[kernel].singles[other] for other in singles)])
             for kernel in local
         )
-        if not rows or not (block := self._block(members, sum(rows[-2:]), points(singles))):
+        if not rows or not (block := self._block(members, sum(rows[-2:]), singles)):
             return None
         if sum(rows) * max(reach.length(block) for reach in members.values()) > self.target.max_scratch_bytes // 2:
             return None
-        fits = sum(rows[-2:]) * block <= self.target.l2_bytes
-        saving = sum(self._saving(kernel, members) for kernel in local)
-        return saving * (1 if fits else 0.5), Chain(members, local, singles, block)
+        return Chain(members, local, singles, block, fits=sum(rows[-2:]) * block <= self.target.l2_bytes)
 
     def _is_single(self, axis: UOp, members: Mapping[Kernel, Reach], local: set[Kernel]) -> bool:
         """Whether each block should take one step of an axis: all follow it, and none gains from more at once."""
@@ -200,20 +212,23 @@ class Grouper:
             own = reach.singles.get(axis)
             if own is None or _rebinds(kernel, own) or (kernel not in local and own.src != axis.src):
                 return False
-        batched = any(members[kernel].singles[axis] in _batch_axes(kernel) for kernel in members)
-        return batched or distance(last.body.src[0], axis) > distance(last.body.src[0], members[last].axis)
+        if products := [kernel for kernel in members if _contraction_of(kernel)]:
+            return all(members[kernel].singles[axis] in _batch_axes(kernel) for kernel in products)
+        return distance(last.body.src[0], axis) > distance(last.body.src[0], members[last].axis)
 
-    def _block(self, members: Mapping[Kernel, Reach], row_bytes: int, repeats: int) -> int | None:
+    def _block(self, members: Mapping[Kernel, Reach], row_bytes: int, singles: list[UOp]) -> int | None:
         """How many steps of the axis make a block."""
         *_, last = members
-        axis, lanes = members[last].axis, self.target.vector_bytes // 4
+        axis, lanes, repeats = members[last].axis, self.target.vector_bytes // 4, points(singles)
         extent, fitting = points([axis]), self.target.l2_bytes // (2 * row_bytes)
         if products := [(kernel, reach) for kernel, reach in members.items() if _contraction_of(kernel)]:
-            if any(reach.axis in _batch_axes(kernel) or reach.length(1) > 1 for kernel, reach in products):
+            if any(reach.length(1) > 1 for _, reach in products):
                 return None
             unit = 64 if lanes >= 16 else 48  # whole register tiles, with the axis as their rows or their columns
-            block = extent if extent <= min(2 * unit, fitting) else unit
-            return block if extent >= unit // 2 and repeats * -(-extent // block) >= self.target.cores else None
+            rows = min(_rows_per_step(kernel, reach, singles) for kernel, reach in products)
+            block = extent if extent * rows <= 2 * unit and extent <= fitting else -(-unit // rows)
+            block = block if rows == 1 else max(min(block, fitting), -(-unit // (2 * rows)))
+            return block if extent * rows >= unit // 2 and repeats * -(-extent // block) >= self.target.cores else None
         blocks = max(-(-extent // max(fitting, 1)), -(-2 * self.target.cores // repeats))
         block = -(-extent // (-(-blocks // self.target.cores) * self.target.cores))
         halo = sum(reach.length(block) / (reach.scale * block) - 1 for reach in members.values()) / len(members)
@@ -224,10 +239,10 @@ class Grouper:
         if not isinstance(last, Kernel) or not self._is_plain(last):
             return None
         sources = (memory for memory in last.reads if self._producer(memory))
-        if not any(memory.arg.size * memory.dtype.itemsize >= self.target.l2_bytes // 4 for memory in sources):
+        if not any(memory.arg.size * memory.dtype.itemsize >= self.least_bytes for memory in sources):
             return None
-        found = (self._chain(last, axis) for axis in reversed(last.body.src[0].bound_ranges))
-        return max(filter(None, found), key=lambda scored: scored[0], default=(0, None))[1]
+        found = (scored for axis in reversed(last.body.src[0].bound_ranges) for scored in self._chains(last, axis))
+        return max(found, key=lambda scored: scored[0], default=(0, None))[1]
 
     def restricted(self, chain: Chain) -> tuple[list[Kernel], int, frozenset[UOp]]:
         """The members as kernels for one block, the number of blocks, and the local buffers."""
@@ -239,6 +254,7 @@ class Grouper:
         for axis in reversed(chain.singles):
             rest, fixed[axis] = divide(rest, extent_of(axis))
         layouts: dict[UOp, tuple[UOp, Shape, Index]] = {}
+        turned: set[UOp] = set()
         kernels = []
         for kernel, reach in chain.members.items():
             low, length = position * chain.block * reach.scale + reach.before, reach.length(chain.block)
@@ -251,10 +267,15 @@ class Grouper:
             loads = {load: self._relocated(load, layouts) for load in kernel.loads if load.src[0] in layouts}
             (store,) = reindex(kernel.body, loads).src
             if kernel in chain.local:
-                axes = [lone_atom(place) for place in self._stored_at(kernel)]
-                axes = [part if axis is reach.axis else None if axis in values else axis for axis in axes]
+                stored = [lone_atom(place) for place in self._stored_at(kernel)]
+                axes = [part if axis is reach.axis else None if axis in values else axis for axis in stored]
                 shape = tuple(length if axis is part else extent_of(axis) if axis else 1 for axis in axes)
-                order = choose_order(reindex(store.src[2], values), axes, True, self.target)
+                order = choose_order(reindex(store.src[2], values), axes, True, self.target, self.constants)
+                if not _contraction_of(kernel) and turned.isdisjoint(kernel.reads):
+                    order.sort(key=lambda place: -distance(store, stored[place] or part))
+                else:
+                    turned.add(store.src[0])
+                shape = _whole_vectors(shape, order[-1], store.src[0].dtype.itemsize, self.target)
                 strides = dense_strides(shape, order)
                 memory = self.plan.new_buffer(store.src[0].dtype, math.prod(upper(shape[place]) for place in order))
                 layouts[store.src[0]] = memory, strides, -low * strides[axes.index(part)]
@@ -269,8 +290,22 @@ class Grouper:
         )
 
 
+def _whole_vectors(shape: Shape, innermost: int, itemsize: int, target: Target) -> Shape:
+    """Long rows are padded so that each starts a vector."""
+    lanes, extent = target.vector_bytes // itemsize, upper(shape[innermost])
+    return with_extent(shape, innermost, -(-extent // lanes) * lanes) if extent > 2 * lanes else shape
+
+
 def _contraction_of(kernel: Kernel) -> Contraction | None:
     return Contraction.find(kernel.body, kernel.body.src[0].bound_ranges)
+
+
+def _rows_per_step(kernel: Kernel, reach: Reach, singles: list[UOp]) -> int:
+    """How many rows of a contraction's operand one step of the block's axis stands for."""
+    found = _contraction_of(kernel)
+    assert found is not None
+    own = found.own_axes(found.operand_along(reach.axis))
+    return points(set(own) - {reach.axis, *(reach.singles[axis] for axis in singles)})
 
 
 def _batch_axes(kernel: Kernel) -> frozenset[UOp]:
@@ -312,9 +347,11 @@ def group_kernels(plan: Plan, target: Target, finish: Callable[[Plan], Plan]) ->
     """`finish` runs the remaining passes on a group's own plan, for one core."""
     grouper = Grouper(plan, target)
     steps: list[Step] = []
+    grouped: set[Step] = set()
     for step in reversed(plan.steps):
         if chain := grouper.best_chain(step):
             grouper.taken.update(chain.members)
+            grouped.update(chain.members)
             kernels, blocks, local = grouper.restricted(chain)
             written = frozenset().union(*(kernel.writes for kernel in kernels))
             read = frozenset().union(*(kernel.reads for kernel in kernels)) - written
@@ -322,6 +359,6 @@ def group_kernels(plan: Plan, target: Target, finish: Callable[[Plan], Plan]) ->
             inner = finish(replace(inner, constants=read))
             kept = frozenset().union(*(member.writes for member in inner.steps)).difference(inner.outputs)
             steps += (Group(tuple(inner.kernels()), blocks, kept), *reversed(inner.preparation))
-        elif step not in grouper.taken:
+        elif step not in grouped:
             steps.append(step)
     return replace(plan.with_steps(reversed(steps)), coordinates={})

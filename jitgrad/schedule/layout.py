@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from jitgrad.ir import UOp
 from jitgrad.ir.target import Target
 from jitgrad.schedule.contraction import Contraction, main_load
 from jitgrad.schedule.ranges import distance
 
-LAST_AXIS_BIAS = 0.85
+LAST_AXIS_BIAS = 0.95
 """Row-major order is kept unless another saves this much, since readers that reshape prefer it."""
 
 
-def choose_order(value: UOp, axes: Sequence[UOp | None], drop_dead: bool, target: Target) -> list[int]:
+def choose_order(
+    value: UOp, axes: Sequence[UOp | None], drop_dead: bool, target: Target, constants: Set[UOp]
+) -> list[int]:
     """The places in `axes`, outermost first. With `drop_dead`, those that `value` does not vary along are left out.
 
     A contraction gets its best vector axis last, which makes a convolution's channels contiguous. Anything else is
@@ -23,7 +25,7 @@ def choose_order(value: UOp, axes: Sequence[UOp | None], drop_dead: bool, target
     order = list(live)
     if contraction := Contraction.find(value, live.values()):
         own = {axis for operand in contraction.operands for axis in contraction.own_axes(operand)}
-        costs = {place: contraction.vector_cost(axis, target) for place, axis in live.items() if axis in own}
+        costs = {place: contraction.vector_cost(axis, target, constants) for place, axis in live.items() if axis in own}
         best = min(costs, key=lambda place: costs[place] * (LAST_AXIS_BIAS if place == order[-1] else 1))
         order.sort(key=lambda place: place == best)
     elif (source := main_load(value)) and all(axis in source.src[1].ranges for axis in live.values()):

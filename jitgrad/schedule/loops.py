@@ -70,6 +70,8 @@ class Schedule:
     contract: bool = False
     serial: bool = False
     """Whether the THREAD loops run inside one task."""
+    prefetch: bool = False
+    """Whether to fetch the next panel of a contraction's right operand, or the next row, while working on this one."""
     cycles: int = field(default=0, compare=False)
     """What its author expects the kernel to take on one core."""
 

@@ -37,8 +37,8 @@ def _live_parts(condition: UOp) -> Iterator[tuple[UOp, Live]]:
             best = index - sum((step * index_of(other) for other, step in steps.items()), start=0)
             best += sum(max(upper(step), 0) * other.vmax for other, step in steps.items() if other is not axis)
             if not isinstance(best, int) and not ranges_of([best]):
-                ends = (maximum(minimum(-best, extent), 0), extent) if sign == 1 else (0, minimum(best + 1, extent))
-                yield axis, Live(*ends, extent)
+                start = maximum(minimum(-best, extent), 0) if sign == 1 else 0
+                yield axis, Live(start, extent if sign == 1 else minimum(best + 1, extent), extent)
 
 
 def _sum(*terms: Any) -> Any:

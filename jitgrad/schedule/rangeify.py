@@ -18,7 +18,7 @@ from jitgrad.ir.payloads import Function, Index, Shape, Write
 from jitgrad.ir.shapes import element_count, with_extent
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink, toposort
-from jitgrad.schedule.cost import HEAVY, Role, Site, Use, admit, estimate_work, reason_to_store
+from jitgrad.schedule.cost import HEAVY, Role, Site, Use, admit, estimate_work, is_stack, reason_to_store
 from jitgrad.schedule.elements import Element, Recipe, compute, element_of, recipe_for
 from jitgrad.schedule.layout import choose_order
 from jitgrad.schedule.movement import INDEX_MAPS, spanned
@@ -29,7 +29,6 @@ Updates = tuple[tuple[int, int], ...]
 PlanFunction = Callable[[Function, Updates], Plan]
 
 _ALWAYS_STORED = {
-    Ops.CONCAT: "each part is written in its place",
     Ops.SCATTER: "it is written piece by piece",
     Ops.CUMULATIVE: "each element needs the one before",
     Ops.RESULT: "a loop carries it",
@@ -54,7 +53,9 @@ class Piece:
 
 
 class Rangeify:
-    def __init__(self, function: Function, target: Target, plan_function: PlanFunction) -> None:
+    def __init__(
+        self, function: Function, constants: frozenset[int], target: Target, plan_function: PlanFunction
+    ) -> None:
         self.target, self.plan_function = target, plan_function
         self.plan = Plan((), (), ())
         checks = [node for node in toposort(function.results) if node.op is Ops.CHECK]
@@ -71,8 +72,11 @@ class Rangeify:
         self.coordinates: dict[UOp, Shape] = {}
 
         inputs = tuple(self._fix_layout(param, "").memory for param in function.params)
+        self.fixed = frozenset(inputs[number] for number in constants)
         self.copies: list[tuple[UOp, Layout, Piece]] = []
-        self.plan = replace(self.plan, inputs=inputs, outputs=tuple(map(self._own_buffer, function.results)))
+        self.plan = replace(
+            self.plan, inputs=inputs, constants=self.fixed, outputs=tuple(map(self._own_buffer, function.results))
+        )
 
     def run(self) -> Plan:
         for node in reversed(self.order):
@@ -111,6 +115,8 @@ class Rangeify:
         uses = self.uses.pop(node, {})
         if node.op is Ops.CHECK:
             self._fix_layout(node.src[1], "it is an index check")
+        if node.op is Ops.STORED:
+            self._fix_layout(node.src[0], "its algorithm keeps it")
         if node.op is Ops.WHILE:
             carried = len(node.arg.body.results)
             self.pieces[node] = [self._piece(source) for source in node.src[:carried]]
@@ -143,10 +149,10 @@ class Rangeify:
             return []
         if node.op is Ops.CUMULATIVE:
             return [self._piece(node.src[0], takes_folds=False)]
-        if node.op is Ops.PAD and self.reasons[node] != "it is a result":
+        if node.op is Ops.PAD and self.work[node].reduces:
             inside = self._piece(node.src[0])
             return [replace(inside, place=spanned(node, inside.place))]
-        if node.op is Ops.CONCAT:
+        if node.op is Ops.CONCAT and (self.work[node].reduces or not is_stack(node)):
             parts, start = [self._piece(source) for source in node.src], element_count((0,))
             for part in parts:
                 part.place = with_extent(part.place, node.arg, part.place[node.arg] + start)
@@ -173,7 +179,7 @@ class Rangeify:
 
         def stored(each: Element) -> UOp | None:
             node = each.node
-            light = node.op in ELEMENTWISE and self.work[node] <= HEAVY
+            light = node.op in ELEMENTWISE and self.work[node].cost <= HEAVY
             if light or node.op in MOVEMENT or node.op in (Ops.CONST, Ops.IOTA, Ops.SIZE, Ops.CHECK):
                 return None
             self._fix_layout(node, "it is used as an index")
@@ -223,7 +229,7 @@ class Rangeify:
                     self.constants[node] = value
                     return
                 axes = [lone_atom(place) for place in pieces[0].source.at]
-                order = choose_order(value, axes, pieces[0].computes, self.target) if axes else None
+                order = choose_order(value, axes, pieces[0].computes, self.target, self.fixed) if axes else None
                 self.layouts[node] = self._new_layout(node, order)
             if node.op is Ops.PAD and not pieces[0].computes:
                 yield self._border(node)
@@ -274,12 +280,11 @@ def rangeify(
     function: Function, updates: Updates, constants: frozenset[int], target: Target, plan_function: PlanFunction
 ) -> Plan:
     """`plan_function` plans the condition and the body of each loop."""
-    plan = Rangeify(function, target, plan_function).run()
+    plan = Rangeify(function, constants, target, plan_function).run()
     steps = [step for step in plan.steps if not isinstance(step, Kernel) or not _is_empty(step)]
     return replace(
         plan.with_steps(steps),
         updates=tuple((plan.outputs[result], plan.inputs[param]) for result, param in updates),
-        constants=frozenset(plan.inputs[number] for number in constants),
     )
 
 

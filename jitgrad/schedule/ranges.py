@@ -12,7 +12,7 @@ from jitgrad.ir.payloads import Index, Shape, Write
 NOMINAL_EXTENT = 1000
 """What heuristics assume of an extent that is known only at run time."""
 
-TINY_EXTENT = 4
+TINY_EXTENT = 6
 """An axis this short is held in registers whole, so work that does not vary along it is shared for free."""
 
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import ceil_div, index_of, minimum, node_of
+from jitgrad.ir.affine import ceil_div, index_of, minimum, node_of, upper
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
 from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load
 from jitgrad.schedule.cost import SERIAL_POINTS
-from jitgrad.schedule.plan import Kernel, Plan, Step, arguments_of
+from jitgrad.schedule.plan import Kernel, Plan, Step, arguments_of, varies_by_block
 from jitgrad.schedule.ranges import (
     dense_offset,
     distance,
@@ -33,7 +33,8 @@ TASKS_PER_CORE = 4
 
 def spill(value: UOp, axes: list[UOp], plan: Plan) -> tuple[UOp, UOp]:
     """A store of `value` to a new buffer laid out in the order of `axes`, and the load that reads it back."""
-    memory = plan.new_buffer(value.dtype, element_count(tuple(map(extent_of, axes))))
+    size = element_count(tuple(map(extent_of, axes)))
+    memory = plan.new_buffer(value.dtype, upper(size) if varies_by_block(node_of(size)) else size)
     return store(memory, dense_offset(axes), value, axes), load(memory, dense_offset(axes))
 
 

@@ -21,6 +21,7 @@ from jitgrad.ir.affine import (
 from jitgrad.ir.payloads import Index, Memory, Reduction, Variable, Write
 from jitgrad.ir.tiles import Loop
 
+CACHE_LINE = 64
 State: TypeAlias = tuple[UOp, ...]
 TileShape: TypeAlias = tuple[int, ...]
 
@@ -28,6 +29,11 @@ TileShape: TypeAlias = tuple[int, ...]
 def positions(count: int, place: int) -> Index:
     """0 to count - 1, along the tile axis that is `place` from the end. Place 0 is the lanes of a vector."""
     return index_of(UOp(Ops.IOTA, dtypes.int64, (), (count, *(1,) * place))) if count > 1 else 0
+
+
+def first_of(index: Index) -> Index:
+    """A tile's index at its first row and lane."""
+    return substitute(index, {node: 0 for node in node_of(index).toposort() if node.op is Ops.IOTA})
 
 
 def shape_of(*values: UOp | Index) -> TileShape:
@@ -95,6 +101,9 @@ class Builder:
             value = value if turned is index else swap(expand(value, shape))
             self._last_writes[memory] = UOp(Ops.STORE, dtypes.void, (memory, node_of(turned), value, mask), Write())
             self._blocks[-1].append(self._last_writes[memory])
+
+    def prefetch(self, memory: UOp, index: Index) -> None:
+        self._blocks[-1].append(UOp(Ops.PREFETCH, dtypes.void, (memory, node_of(index))))
 
     def loop(
         self,

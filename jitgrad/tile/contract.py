@@ -16,16 +16,21 @@ from dataclasses import dataclass
 from functools import partial
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import ceil_div, divide, maximum, nonnegative, substitute, upper
+from jitgrad.ir.affine import ceil_div, divide, index_of, maximum, nonnegative, substitute, upper
 from jitgrad.ir.payloads import Index
 from jitgrad.schedule.contraction import Contraction
 from jitgrad.schedule.loops import Kind, Schedule, Stage
 from jitgrad.schedule.ranges import dense_strides, extent_of, offset
 from jitgrad.tile.accumulate import combine, filled
-from jitgrad.tile.builder import Builder, State, shape_of
+from jitgrad.tile.builder import CACHE_LINE, Builder, State, first_of, positions, shape_of
 from jitgrad.tile.scope import Scope
 from jitgrad.tile.sweeps import tiles_of
 from jitgrad.tile.walk import Block, Remainder, Tile, Walk
+
+
+def narrows_last_panel(vectors: int, width: int) -> bool:
+    """Whether the last panel gets a narrower tile of its own, because a whole one would waste too much."""
+    return 25 * (-vectors % width) > vectors
 
 
 @dataclass(frozen=True)
@@ -112,14 +117,35 @@ class Contract:
         scope.nest(self.outer, self._walk, partial(self._one_tile, later))
 
     def _walk(self, scope: Scope, axis: UOp) -> Walk:
-        remainder = Remainder.ALWAYS if axis is self.columns else Remainder.SMALLER
-        return Walk(self._extent(axis), self.tiles[axis], self.blocks.get(axis), remainder)
+        extent, tile = self._extent(axis), self.tiles[axis]
+        narrows = isinstance(extent, int) and narrows_last_panel(-(-extent // tile.lanes), tile.rows)
+        remainder = Remainder.ALWAYS if axis is self.columns and not narrows else Remainder.SMALLER
+        return Walk(extent, tile, self.blocks.get(axis), remainder)
+
+    def _prefetch(self, scope: Scope) -> None:
+        """The tiles that share a panel each fetch some lines of each step of the one that follows it in memory."""
+        right, tile = self.contraction.operand_along(self.columns), self.tiles[self.columns]
+        if right.op is not Ops.LOAD or right in scope.staged:
+            return
+        turn: Index = 0
+        turns = 1
+        for axis in self.contraction.own_axes(self.contraction.other(right)):
+            count = upper(ceil_div(extent_of(axis), self.tiles[axis].size))
+            turn, turns = turn * count + scope.bindings[axis].start // self.tiles[axis].size, turns * count
+        line = CACHE_LINE // right.dtype.itemsize
+        lines = -(-tile.size // line)
+        each = -(-lines // max(turns, 1))
+        ahead = tile.size * math.prod(map(self.schedule.block, self.reduced))
+        start = first_of(scope.index(index_of(right.src[1])))
+        scope.builder.prefetch(right.src[0], start + ahead + (turn * each % lines + positions(each, 1)) * line)
 
     def _one_tile(self, later: UOp, scope: Scope, _: State) -> State:
         fold = self.contraction.fold
         zeros = filled(Ops.ADD, fold.dtype, shape_of(*(scope.bindings[axis].index for axis in self.outer)))
 
         def step(inner: Scope, state: State) -> State:
+            if self.schedule.prefetch:
+                self._prefetch(inner)
             return (combine(Ops.ADD, state[0], inner.value(fold.src[0])),)
 
         (total,) = scope.nest(self.reduced, self._walk, step, (zeros,))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import all_of, index_of, lower, node_of, rebuild, upper
+from jitgrad.ir.affine import TRUE, all_of, index_of, lower, node_of, rebuild, upper
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.uop import toposort
 from jitgrad.tile.builder import Builder, State
@@ -24,10 +24,12 @@ class Scope:
     axis: UOp | None = None
     bindings: dict[UOp, Binding] = field(default_factory=dict)
     values: dict[UOp, UOp] = field(default_factory=dict)
+    held: frozenset[UOp] = frozenset()
 
     def bind(self, axis: UOp, binding: Binding) -> Scope:
         bindings = {**self.bindings, axis: binding}
-        return Scope(self.builder, self.staged, self, axis, bindings, {axis: node_of(binding.index)})
+        held = frozenset().union(*(each.held for each in bindings.values()))
+        return Scope(self.builder, self.staged, self, axis, bindings, {axis: node_of(binding.index)}, held)
 
     @property
     def on_border(self) -> bool:
@@ -52,6 +54,8 @@ class Scope:
         for node in self.unknown([root]):
             if node in self.staged:
                 found = self.staged[node](self)
+            elif node in self.held:
+                found = TRUE
             elif node.op is Ops.LOAD:
                 found = self._load(node)
             else:

@@ -13,26 +13,30 @@ from dataclasses import replace
 from functools import partial
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import ceil_div, tested_index, upper
+from jitgrad.ir.affine import ceil_div, index_of, tested_index, upper
 from jitgrad.ir.payloads import Index, Reduction
+from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.fusion import row_axes
 from jitgrad.schedule.loops import Kind, Schedule
-from jitgrad.schedule.ranges import dense_strides, extent_of, offset
+from jitgrad.schedule.ranges import dense_strides, extent_of, nodes_of, offset, stride_of
 from jitgrad.tile.accumulate import Accumulator, BlockedSum, FirstMaximum, filled
-from jitgrad.tile.builder import Builder, State, expand, reduce, shape_of
+from jitgrad.tile.builder import CACHE_LINE, Builder, State, expand, first_of, positions, reduce, shape_of
 from jitgrad.tile.scope import Scope
-from jitgrad.tile.walk import Binding, Block, Remainder, Tile, Walk, interior_of
+from jitgrad.tile.walk import Binding, Block, Interior, Remainder, Tile, Walk, interior_of
 
 RUN_LENGTH = 32
 """How many floats are added in turn before they join a wider total. 32 times 0.1 is within 3e-7 in float32."""
+MAX_SPLIT_NODES = 300
+"""A longer kernel is not written twice more to run its interior without masks."""
 
 
 def tiles_of(schedule: Schedule) -> dict[UOp, Tile]:
     """Vector axes share the last two axes of a tile, and each other upcast axis has one of its own."""
-    tiles, places = {}, itertools.count(2)
-    for axis in reversed(schedule.axes(*Kind)):
+    tiles: dict[UOp, Tile] = {}
+    places = itertools.count(2)
+    for axis in [*reversed(schedule.axes(Kind.UPCAST)), *schedule.axes(*Kind)]:
         rows, lanes = schedule.count(axis, Kind.UPCAST), schedule.count(axis, Kind.VECTOR)
-        tiles[axis] = Tile(rows, lanes, next(places) if rows > 1 and lanes == 1 else 1)
+        tiles[axis] = tiles.get(axis) or Tile(rows, lanes, next(places) if rows > 1 and lanes == 1 else 1)
     return tiles
 
 
@@ -42,7 +46,7 @@ class Sweeps:
         self.tiles = tiles_of(schedule)
         self.order = schedule.axes(Kind.SERIAL, Kind.REDUCE)
         nodes = body.toposort()
-        self.tested = [index for node in nodes if (index := tested_index(node)) is not None]
+        self.conditions = [node for node in nodes if tested_index(node) is not None and len(nodes) <= MAX_SPLIT_NODES]
         self.scan = next((node for node in nodes if node.op is Ops.SCAN), None)
         self.in_order = set(body.src[0].bound_ranges[: body.src[0].arg.ordered])
         self.rows = row_axes(body) - set(self.scan.src[1:] if self.scan else ())
@@ -67,8 +71,12 @@ class Sweeps:
         if scope.on_border:
             return replace(walk, remainder=Remainder.ALWAYS)
         turned = tile.lanes == 1 and tile.rows >= 8  # a transpose needs all its rows
-        interior = None if axis in self.in_order else interior_of(axis, extent, self.tested)
+        interior = None if axis in self.in_order else self._interior(scope, axis)
         return replace(walk, interior=interior, remainder=Remainder.SAME if turned else Remainder.SMALLER)
+
+    def _interior(self, scope: Scope, axis: UOp) -> Interior | None:
+        found = interior_of(axis, extent_of(axis), self.conditions)
+        return found and replace(found, start=scope.index(found.start), stop=scope.index(found.stop))
 
     def _row(self, scope: Scope) -> None:
         if self.scan:
@@ -103,6 +111,7 @@ class Sweeps:
         accumulators = [self._accumulator(scope, node, looped, pause_at is not None) for node in folds]
         bounds = list(itertools.accumulate((len(each.start()) for each in accumulators), initial=0))
         kept = self._rows_to_keep(scope, folds, axes)
+        fetches = self.schedule.prefetch and scope.bindings.keys() == self.rows and self._longest_sweep() in folds
 
         def parts(state: State) -> Iterable[tuple[UOp, Accumulator, State]]:
             return zip(folds, accumulators, (state[a:b] for a, b in itertools.pairwise(bounds)), strict=True)
@@ -118,6 +127,8 @@ class Sweeps:
         def step(inner: Scope, state: State) -> State:
             for value, memory in kept.items():
                 inner.builder.store(memory, self._kept_index(inner, value), inner.value(value))
+            if fetches:
+                self._prefetch(inner, axes)
             position, valid = inner.value(axes[0]), inner.valid(looped)
             following: list[UOp] = []
             for node, each, own in parts(state):
@@ -135,6 +146,21 @@ class Sweeps:
             scope.home(node)[node] = each.finish(own)
         for value, memory in kept.items():
             scope.staged[value] = partial(self._read_kept, memory, value)
+
+    def _longest_sweep(self) -> UOp | None:
+        def work(node: UOp) -> int:
+            return sum(OP_COSTS.get(each.op, 0) for each in node.src[0].toposort(lambda each: each.op is not Ops.FOLD))
+
+        return max((node for node in nodes_of(self.body, Ops.FOLD) if node.ranges == self.rows), key=work, default=None)
+
+    def _prefetch(self, scope: Scope, axes: Sequence[UOp]) -> None:
+        """While a sweep computes from the cache, fetch the next row's inputs."""
+        for load in nodes_of(self.body, Ops.LOAD) if self.rows else ():
+            along, line = self._ordered(self.rows)[-1], CACHE_LINE // load.dtype.itemsize
+            ahead = stride_of(load, along)
+            if ahead and load.src[1].ranges == self.rows | set(axes) and stride_of(load, axes[-1]) == 1:
+                start = first_of(scope.index(index_of(load.src[1]) + ahead * self.tiles[along].size))
+                scope.builder.prefetch(load.src[0], start + positions(-(-self.tiles[axes[-1]].size // line), 1) * line)
 
     def _pause_point(self, axes: Sequence[UOp]) -> tuple[UOp, int] | None:
         """The axis, and the number of its tiles, at which a sum has run long enough; None if it is short."""

@@ -11,15 +11,20 @@ from jitgrad.ir.affine import (
     TRUE,
     ceil_div,
     coefficient_of,
+    from_terms,
     index_of,
     lower,
     maximum,
     minimum,
     node_of,
     nonnegative,
+    terms_of,
+    tested_index,
     upper,
 )
 from jitgrad.ir.payloads import Index
+from jitgrad.ir.shapes import element_count
+from jitgrad.schedule.ranges import estimate
 from jitgrad.tile.builder import Builder, State, positions
 
 
@@ -60,6 +65,15 @@ class Binding:
     start: Index
     valid: UOp = TRUE
     border: bool = False
+    held: frozenset[UOp] = frozenset()
+    """The kernel's conditions that are true all over the tile."""
+
+
+@dataclass(frozen=True)
+class Interior:
+    start: Index
+    stop: Index
+    conditions: frozenset[UOp]
 
 
 class Remainder(Enum):
@@ -82,7 +96,7 @@ class Walk:
     tile: Tile = Tile()
     block: Block | None = None
     remainder: Remainder = Remainder.SMALLER
-    interior: tuple[int, int] | None = None
+    interior: Interior | None = None
     """The elements that need no padding. The others are run last."""
     multiple: int = 1
     """With `Remainder.ALWAYS`, go on to a multiple of this."""
@@ -103,14 +117,14 @@ class Walk:
         tiles = _Tiles(self, builder, body, begin, end)
         if self.remainder is Remainder.ALWAYS:
             return tiles.run(0, total, state, masked=True)
-        first, last = 0, self.extent // size
         if self.interior:
-            first, last = -(-self.interior[0] // size), self.interior[1] // size
-            if upper(last) - first < 2:
+            first = minimum(ceil_div(self.interior.start, size), total)
+            last = maximum(self.interior.stop // size, first)
+            if upper(last - first) < 2:
                 return tiles.run(0, total, state, masked=True)
-        state = tiles.run(first, last, state, masked=False)
-        if first or last != self.extent // size:
-            return tiles.run_border(first, last, total, state)
+            return tiles.run_border(first, last, total, tiles.run(first, last, state, masked=False))
+        last = self.extent // size
+        state = tiles.run(0, last, state, masked=False)
         if self.extent % size == 0:
             return state
         if self.remainder is Remainder.SAME:
@@ -131,7 +145,8 @@ class _Tiles:
     def visit(self, start: Index, tile: Tile, state: State, masked: bool, border: bool = False) -> State:
         index = start + tile.offsets
         valid = nonnegative(self.walk.extent - 1 - index) if masked and tile.size > 1 else TRUE
-        return self.body(Binding(index, start, valid, border), state)
+        held = self.walk.interior.conditions if self.walk.interior and not masked else frozenset()
+        return self.body(Binding(index, start, valid, border, held), state)
 
     def run(self, first: Index, last: Index, state: State, masked: bool) -> State:
         tile, bounds = self.walk.tile, (lower(first), upper(last) - 1)
@@ -161,7 +176,7 @@ class _Tiles:
         stop = minimum(self.end * tile.rows, ceil_div(self.walk.extent, row.size))
         return self.builder.loop(last * tile.rows, stop, lambda n, s: self.visit(n * row.size, row, s, True), state)
 
-    def run_border(self, first: int, last: Index, total: Index, state: State) -> State:
+    def run_border(self, first: Index, last: Index, total: Index, state: State) -> State:
         """One loop runs the tiles before the interior and those after it."""
         tile, resume = self.walk.tile, maximum(self.begin, last)
         before = maximum(minimum(self.end, first) - self.begin, 0)
@@ -178,16 +193,21 @@ class _Tiles:
         return self.builder.loop(0, before + after, visit, state)
 
 
-def interior_of(axis: UOp, extent: Index, tested: Iterable[Index]) -> tuple[int, int] | None:
-    """The stretch of an axis where each of the `tested` indices is sure to be nonnegative, if that is most of it."""
-    if not isinstance(extent, int):
-        return None
-    low, high = 0, extent
-    for index in tested:
-        step = coefficient_of(index, axis)
-        if isinstance(step, int) and step:
-            least = lower(index - step * index_of(axis))
-            start, stop = (-(least // step), extent) if step > 0 else (0, least // -step + 1)
-            if 4 * (min(high, stop) - max(low, start)) >= 3 * extent:
-                low, high = max(low, start), min(high, stop)
-    return (low, high) if (low, high) != (0, extent) else None
+def interior_of(axis: UOp, extent: Index, conditions: Iterable[UOp]) -> Interior | None:
+    """The stretch of an axis where those conditions `0 <= index` hold that fail only near its ends."""
+    start, stop, held = element_count((0,)), extent, []
+    length = estimate(extent)
+    for condition in conditions:
+        index = tested_index(condition) or 0
+        if not isinstance(step := coefficient_of(index, axis), int) or not step:
+            continue
+        terms = terms_of(index - step * index_of(axis))
+        fixed = from_terms({p: c for p, c in terms.items() if not any(atom.ranges for atom in p)})
+        varying = index - step * index_of(axis) - fixed
+        least = fixed + lower(varying)
+        ends = (-(least // step), extent) if step > 0 else (0, least // -step + 1)
+        lost = ends[0] + extent - ends[1]
+        if 4 * (lost if isinstance(lost, int) else upper(varying) - lower(varying)) <= length:
+            start, stop = maximum(start, ends[0]), minimum(stop, ends[1])
+            held.append(condition)
+    return Interior(start, stop, frozenset(held)) if held else None

@@ -49,7 +49,7 @@ def _input(node: UOp, given: ArrayLike, sizes: Sizes) -> Array:
 def _value(node: UOp, operands: list[Any], sizes: Sizes) -> Any:
     if node.op in (Ops.BUFFER, Ops.PARAM):
         raise ValueError(f"evaluate: no array was given for {node!r}")
-    if node.op in (Ops.COMPOSITE, Ops.CHECK, Ops.LEAF, Ops.DETACH):
+    if node.op in (Ops.COMPOSITE, Ops.CHECK, Ops.STORED, Ops.LEAF, Ops.DETACH):
         return operands[0]
     if node.op is Ops.WHILE:
         return _final_state(node.arg, operands, sizes)

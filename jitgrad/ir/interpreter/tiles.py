@@ -51,7 +51,7 @@ class _Machine:
                 index, value, mask = map(self._value, statement.src[1:4])
                 accumulate = statement.arg is not None and statement.arg.accumulate
                 self.memories[statement.src[0]].store(index, value, mask, accumulate)
-            elif statement not in self.memories:
+            elif statement.op is not Ops.PREFETCH and statement not in self.memories:
                 self._value(statement)
 
     def _passes(self, node: UOp) -> Iterator[UOp]:

@@ -136,16 +136,11 @@ def gelu(input: UOp, approximate: str = "none") -> UOp:
 @dataclass(frozen=True)
 class Softmax(Composite):
     axis: int
-    masked: bool = False
-    """Whether a row of nothing but -inf gives zeros, as attention needs, in place of NaN."""
 
     def decompose(self, *sources: UOp) -> UOp:
         (x,) = sources
-        peak = nodes.reduce(Ops.MAX, x, (self.axis,))
-        hidden = peak.eq(-math.inf)
-        weights = exp(x - nodes.expand(hidden.where(0, peak) if self.masked else peak, x.shape))
-        scale = 1 / nodes.reduce(Ops.ADD, weights, (self.axis,))
-        return weights * nodes.expand(hidden.where(0, scale) if self.masked else scale, x.shape)
+        weights = exp(x - nodes.reduce_across(Ops.MAX, x, (self.axis,)))
+        return weights * nodes.expand(1 / nodes.reduce(Ops.ADD, weights, (self.axis,)), x.shape)
 
 
 @dataclass(frozen=True)

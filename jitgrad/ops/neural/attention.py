@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jitgrad.ir import UOp, dtypes
+from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.payloads import Composite, Shape
 from jitgrad.ir.shapes import with_extent
 from jitgrad.ops import nodes
 from jitgrad.ops.arguments import as_float, as_int, common_shape, require_broadcast, require_rank
-from jitgrad.ops.elementwise import rsqrt
+from jitgrad.ops.elementwise import exp, rsqrt
 from jitgrad.ops.linalg import matmul
 from jitgrad.ops.manipulation import matrix_transpose
-from jitgrad.ops.neural.activations import Softmax
 from jitgrad.ops.promotion import promote_floating
 from jitgrad.ops.random import dropout
 
@@ -34,23 +34,45 @@ class Attention(Composite):
     dropout: float
 
     def decompose(self, *sources: UOp) -> UOp:
-        query, key, value = sources[:3]
-        scale = rsqrt(nodes.extent_value(query.shape[-1], query.dtype)) if self.scale is None else self.scale
-        if self.group > 1:
-            key, value = (nodes.insert_axis(each, len(each.shape) - 2) for each in (key, value))
-        scores = matmul(self._by_group(query), matrix_transpose(key)) * scale
-        if self.masked:
-            mask = self._by_group(nodes.expand(sources[3], (*self.shape[:-1], key.shape[-2])))
-            scores = nodes.expand(scores, mask.shape)
-            scores = mask.where(scores, -math.inf) if mask.dtype is dtypes.bool else scores + mask
-        if self.causal:
-            scores = (nodes.diagonals(scores.shape) <= 0).where(scores, -math.inf)
-        weights = nodes.composite(Softmax(scores.shape, len(scores.shape) - 1, self.masked), scores)
-        if self.dropout:
-            weights = dropout(sources[-2], sources[-1], weights, self.dropout)
-        return nodes.reshape(matmul(weights, value), self.shape)
+        totals = matmul(self.dropped(self.weights(sources[0], sources), sources), self.shared(sources[2]))
+        return nodes.reshape(totals * nodes.expand(self.normalizer(sources), totals.shape), self.shape)
 
-    def _by_group(self, x: UOp) -> UOp:
+    def factor(self, query: UOp) -> UOp | float:
+        return rsqrt(nodes.extent_value(query.shape[-1], query.dtype)) if self.scale is None else self.scale
+
+    def weights(self, query: UOp, sources: Sequence[UOp]) -> UOp:
+        """The softmax before it is divided by its sum. `query` equals the first source."""
+        scores, peak = self._scores(query, sources), self._peak(sources)
+        return exp(scores - nodes.expand(peak.eq(-math.inf).where(0, peak) if self.masked else peak, scores.shape))
+
+    def normalizer(self, sources: Sequence[UOp]) -> UOp:
+        """One over each row's sum of weights; zero for a query that sees no key."""
+        weights = self.weights(sources[0], sources)
+        total = nodes.reduce(Ops.ADD, weights, (len(weights.shape) - 1,))
+        return nodes.stored(total.eq(0).where(0, 1 / total.eq(0).where(1, total)))
+
+    def dropped(self, x: UOp, sources: Sequence[UOp]) -> UOp:
+        return dropout(sources[-2], sources[-1], x, self.dropout) if self.dropout else x
+
+    def shared(self, x: UOp) -> UOp:
+        """Keys or values, with an axis for the query heads that share them."""
+        return nodes.insert_axis(x, len(x.shape) - 2) if self.group > 1 else x
+
+    def _scores(self, query: UOp, sources: Sequence[UOp]) -> UOp:
+        key = sources[1]
+        scores = matmul(self.by_group(query), matrix_transpose(self.shared(key))) * self.factor(query)
+        shape = self.by_group(nodes.full((*self.shape[:-1], key.shape[-2]), 0, query.dtype)).shape
+        scores = nodes.expand(scores, shape) if self.masked or self.dropout else scores
+        if self.masked:
+            mask = self.by_group(nodes.expand(sources[3], (*self.shape[:-1], key.shape[-2])))
+            scores = mask.where(scores, -math.inf) if mask.dtype is dtypes.bool else scores + mask
+        return (nodes.diagonals(scores.shape) <= 0).where(scores, -math.inf) if self.causal else scores
+
+    def _peak(self, sources: Sequence[UOp]) -> UOp:
+        scores = self._scores(sources[0], sources)
+        return nodes.detach(nodes.reduce(Ops.MAX, scores, (len(scores.shape) - 1,)))
+
+    def by_group(self, x: UOp) -> UOp:
         if self.group == 1:
             return x
         return nodes.reshape(x, (*x.shape[:-3], x.shape[-3] // self.group, self.group, *x.shape[-2:]))

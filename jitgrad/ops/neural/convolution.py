@@ -43,7 +43,7 @@ class Sliding(Composite):
         return image, (*group, "feature", "channel", *taps), ("batch", *group, "feature", *places)
 
 
-def _biased(x: UOp, bias: list[UOp]) -> UOp:
+def biased(x: UOp, bias: list[UOp]) -> UOp:
     return add(x, nodes.along(bias[0], x.shape, 1)) if bias else x
 
 
@@ -56,7 +56,7 @@ class Convolution(Sliding):
         of_image, of_weight, of_features = self.labels()
         patches = windows(self.grouped(image, 1), self.slides, self.shape[2:])
         features = contract(patches, of_image, self.grouped(weight, 0), of_weight, of_features)
-        return _biased(nodes.reshape(features, self.shape), bias)
+        return biased(nodes.reshape(features, self.shape), bias)
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class TransposedConvolution(Sliding):
             pieces = [nodes.concat(pieces[at : at + size], 3 + 2 * axis) for at in range(0, len(pieces), size)]
         whole = tuple(count * slide.stride for count, slide in zip(steps, self.slides, strict=True))
         image = nodes.reshape(pieces[0], self.shape[:2] + whole)
-        return _biased(nodes.shrink(image, {axis: Span(0, 1, n) for axis, n in enumerate(self.shape)}), bias)
+        return biased(nodes.shrink(image, {axis: Span(0, 1, n) for axis, n in enumerate(self.shape)}), bias)
 
     def _piece(self, features: UOp, weight: UOp, phases: tuple[_Phases, ...], steps: Shape) -> UOp:
         """Some phases of the image, with a step and a phase in place of each axis."""

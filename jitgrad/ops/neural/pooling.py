@@ -9,6 +9,7 @@ from jitgrad.ir import Ops, UOp, affine
 from jitgrad.ir.payloads import Composite, Index, Shape
 from jitgrad.ops import nodes
 from jitgrad.ops.arguments import PerAxis, as_int, as_tuple, per_axis
+from jitgrad.ops.neural.activations import Relu, relu
 from jitgrad.ops.neural.windows import Slide, window_count, windows
 from jitgrad.ops.promotion import as_floating
 
@@ -134,6 +135,8 @@ def max_pool2d(
 ) -> UOp:
     """The maximum of each window, or NaN if it has one. The stride defaults to the window's size."""
     shape, slides = _pooled("max_pool2d", input, kernel_size, stride, padding, dilation, ceil_mode)
+    if input.op is Ops.COMPOSITE and isinstance(input.arg, Relu):  # the two commute, and this order has less to keep
+        return relu(nodes.composite(MaxPool(shape, slides), input.src[0]))
     return nodes.composite(MaxPool(shape, slides), input)
 
 
