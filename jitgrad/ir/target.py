@@ -18,7 +18,25 @@ class Target:
     l2_bytes: int
     """Both caches are one core's, for data."""
     cores: int
+    """On a GPU, the multiprocessors."""
     max_arguments: int = 256
     """How many buffers and sizes one kernel may take."""
     max_scratch_bytes: int = 64 << 20
-    """How much scratch each thread has."""
+    """How much scratch each thread has. On a GPU, how much shared memory each block may have."""
+
+    device: str = "cpu"
+    """Either "cpu" or "cuda". The fields below describe a GPU."""
+    capability: int = 0
+    """The compute capability whose instructions may be used: 80 for 8.0. Only `cpu == "sm_90a"` has wgmma."""
+    warp_size: int = 1
+    max_threads: int = 1
+    """In a block."""
+    threads_per_core: int = 1
+    registers_per_core: int = 0
+    """Of 32 bits. The threads that are resident share them, and one thread has at most 255."""
+    shared_bytes_per_core: int = 0
+    """The resident blocks share them, and the driver takes 1 KB more for each."""
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device != "cpu"

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: their targets, heuristics, memory and launches. Nothing touches the driver until a card is needed."""

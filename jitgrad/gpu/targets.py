@@ -1,0 +1,55 @@
+"""The target records of NVIDIA's GPUs: one for any card's facts, and a typical card for each set of instructions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jitgrad.ir.target import Target
+
+OLDEST_CAPABILITY = 75
+# Any later card runs the PTX of an earlier capability. The exception is sm_90a, which is for Hopper alone.
+_INSTRUCTION_SETS = (75, 80, 86, 89, 90)
+_PTX_VERSION = "ptx80"  # the first with sm_90a; it needs a driver for CUDA 12.0
+_RESERVED_SHARED_BYTES = 1024  # for each block, from sm_80
+
+
+@dataclass(frozen=True)
+class Card:
+    """What the driver reports of a card."""
+
+    capability: int
+    multiprocessors: int
+    threads_per_multiprocessor: int
+    shared_bytes_per_multiprocessor: int
+    l2_bytes: int
+
+
+def target_of(card: Card) -> Target:
+    capability = max(each for each in _INSTRUCTION_SETS if each <= card.capability)
+    name = "sm_90a" if card.capability == 90 else f"sm_{capability}"
+    shared_bytes = card.shared_bytes_per_multiprocessor
+    return Target(
+        name=name,
+        triple="nvptx64-nvidia-cuda",
+        cpu=name,
+        features=frozenset({_PTX_VERSION}),
+        vector_bytes=16,
+        vector_registers=63,  # a thread's 255 registers, four to a vector
+        l1_bytes=shared_bytes,  # the two are one memory, divided as a kernel asks
+        l2_bytes=card.l2_bytes // card.multiprocessors,
+        cores=card.multiprocessors,
+        max_scratch_bytes=shared_bytes - _RESERVED_SHARED_BYTES * (capability >= 80),
+        device="cuda",
+        capability=capability,
+        warp_size=32,
+        max_threads=1024,
+        threads_per_core=card.threads_per_multiprocessor,
+        registers_per_core=64 << 10,
+        shared_bytes_per_core=shared_bytes,
+    )
+
+
+_T4 = Card(75, 40, 1024, 64 << 10, 4 << 20)
+_A100 = Card(80, 108, 2048, 164 << 10, 40 << 20)
+_H100 = Card(90, 132, 2048, 228 << 10, 50 << 20)
+TARGETS = {target.name: target for target in map(target_of, (_T4, _A100, _H100))}
