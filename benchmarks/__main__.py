@@ -7,16 +7,19 @@ the measured FMA peak and its bytes over the measured bandwidth; an algorithm wi
 """
 
 import argparse
+import compileall
 import os
 import textwrap
 from datetime import date
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+import jitgrad
 from benchmarks import report, worker
 from benchmarks.contestants import CONTESTANTS, PEERS, US
 from benchmarks.floor import Machine
-from benchmarks.race import in_fresh_processes, race
+from benchmarks.race import best_in_fresh_processes, race
 from benchmarks.results import Entry, Results
 from benchmarks.worker import Job
 from benchmarks.workloads import GROUPS, WORKLOADS, draw_case, select
@@ -24,6 +27,7 @@ from jitgrad.cpu.targets import host_target
 
 DEFAULT_PEERS = [peer for peer in PEERS if peer != "tinygrad"]
 FIRST_CALL_ROWS = ["bias_gelu", "resnet18", "transformer_step"]
+COLD_AND_WARM = ["{}, cold", "{}, next process"]
 COMPILERS = (US, "torch.compile", "jax", "tinygrad")
 
 
@@ -122,10 +126,14 @@ def show_fresh_processes(options: argparse.Namespace) -> bool:
     """The table of `--first-call` or of `--memory`."""
     if options.first_call:
         names = [name for name in options.contestants if name in COMPILERS]
-        title, request, captions = "First call, seconds", worker.first_call_seconds, ["{}, cold", "{}, next process"]
+        title, requests = "First call, seconds", {worker.first_call_seconds: COLD_AND_WARM}
     else:
         names = [name for name in options.contestants if "training" in CONTESTANTS[name].kinds]
-        title, request, captions = "Peak MB beyond imports", worker.peak_megabytes, ["{}"]
+        private = partial(worker.peak_megabytes, private=True)
+        title, requests = (
+            "Peak MB beyond imports",
+            {worker.peak_megabytes: COLD_AND_WARM, private: ["{}, cold, private"]},
+        )
     table = report.Table({title: "<33"} | report.columns_for(names), options.markdown)
     faults: dict[str, dict[str, str]] = {name: {} for name in names}
 
@@ -138,12 +146,15 @@ def show_fresh_processes(options: argparse.Namespace) -> bool:
             print(table.line([caption, *cells]), flush=True)
 
     print(table.head())
-    if options.first_call:  # the first import only brings the files into memory
-        show(["import, on top of NumPy"], [in_fresh_processes(n, 2, worker.import_seconds, n)[1:] for n in names])
+    # pip has done this for the peers. A checkout may have no bytecode, which more than doubles the import's time.
+    compileall.compile_dir(jitgrad.__path__[0], quiet=2)
+    if options.first_call:
+        show(["import, on top of NumPy"], [best_in_fresh_processes(n, 1, worker.import_seconds, n) for n in names])
     for workload in options.rows:
         jobs = [Job(name, workload, options.seed, options.threads) for name in names]
-        columns = [in_fresh_processes(job.contestant, len(captions), request, job) for job in jobs]
-        show([caption.format(workload) for caption in captions], columns)
+        for request, captions in requests.items():
+            columns = [best_in_fresh_processes(job.contestant, len(captions), request, job) for job in jobs]
+            show([caption.format(workload) for caption in captions], columns)
     print("", *(f"- {row}: {name}: {fault}" for name in names for row, fault in faults[name].items()), sep="\n")
     return not faults[US]
 

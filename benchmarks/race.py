@@ -1,5 +1,6 @@
 """Runs the contestants, one at a time, and gives their figures."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -16,6 +17,8 @@ from benchmarks.workloads import GROUP_OF, draw_case
 
 ROUNDS = 3
 """The contestants take turns, so that a slow spell of the machine falls on all of them."""
+REPEAT_SECONDS = 5
+"""Fresh processes that took longer than this are not run again: beside that much, the noise is small."""
 CACHE_VARIABLES = ("JITGRAD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME")
 
 
@@ -57,7 +60,18 @@ def _time(processes: dict[str, Process], entries: dict[str, Entry]) -> dict[str,
     return failed | {name: replace(entries[name], seconds=worker.typical(times)) for name, times in samples.items()}
 
 
-def in_fresh_processes(contestant: str, count: int, request: Callable[..., float], argument: Any) -> list[float | str]:
+def best_in_fresh_processes(
+    contestant: str, count: int, request: Callable[..., float], argument: Any
+) -> list[float | str]:
+    """The least of a few rounds, since the first may have to read the contestant's libraries from disk."""
+    rounds, end = [], time.monotonic() + REPEAT_SECONDS
+    while len(rounds) < ROUNDS and time.monotonic() < end:
+        rounds.append(_in_fresh_processes(contestant, count, request, argument))
+    faults_first = (sorted(each, key=lambda one: (not isinstance(one, str), one)) for each in zip(*rounds, strict=True))
+    return [figures[0] for figures in faults_first]
+
+
+def _in_fresh_processes(contestant: str, count: int, request: Callable[..., float], argument: Any) -> list[float | str]:
     """A request's figure, or else its fault, in each of several new processes. The first finds its disk cache empty."""
     figures: list[float | str] = []
     with TemporaryDirectory() as cache:

@@ -126,12 +126,16 @@ def first_call_seconds(job: Job) -> float:
     return time.perf_counter() - start
 
 
-def peak_megabytes(job: Job) -> float:
-    """Resident memory beyond the imports: data, weights, compiling and the first calls."""
+def peak_megabytes(job: Job, private: bool = False) -> float:
+    """Resident memory beyond the imports: data, weights, compiling and the first calls.
+
+    `private` leaves out the pages of libraries' code that the work touched, which processes share.
+    """
     framework = job.variants()[0]
-    imports = _status_megabytes("VmRSS")
+    imports, code = _status_megabytes("VmRSS"), _status_megabytes("RssFile")
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak that importing reached
     Run(framework, *framework.build(job.seed)).answer()
-    return _status_megabytes("VmHWM") - imports
+    return _status_megabytes("VmHWM") - imports - private * (_status_megabytes("RssFile") - code)
 
 
 def _status_megabytes(field: str) -> float:
