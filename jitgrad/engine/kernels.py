@@ -14,13 +14,13 @@ from jitgrad.ir import UOp
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.target import Target
 from jitgrad.llvm.emitter import emit_kernel
-from jitgrad.llvm.loader import Compilation, Library
+from jitgrad.llvm.loader import Compilation, Library, release_freed_memory
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.plan import Kernel
 from jitgrad.settings import Options
 
-MODULE_CHARACTERS = 30_000
-"""LLVM takes about 15 ms over this much text, and each module costs 2 ms more. Threads share out whole modules."""
+MODULE_CHARACTERS = 50_000
+"""LLVM takes about 20 ms over this much text, and each module costs 2 ms more. Threads share out whole modules."""
 _MODULES_AHEAD = 4  # for each helper; this bounds LLVM's memory, and the work that goes on after Ctrl-C
 
 
@@ -60,11 +60,15 @@ def compile_kernels(
     wanted = {(form.body, form.schedule, target): form for form, _ in forms.values()}
     found = {key: binary for key in wanted if (binary := _binaries.get(key))}
     missing = {key: form for key, form in wanted.items() if key not in found}
+    modules = 0
     for compilation, drafts in _compilations(missing, target, options):
         library = Library(compilation.object_code())
         for key, draft in drafts.items():
             found[key] = _binaries[key] = draft(library)
         statistics.kernels_compiled += len(drafts)
+        modules += 1
+    if modules > 1:  # a small function leaves too little to repay a walk over the heap
+        release_freed_memory()
     compiled = {}
     for kernel, (form, buffers) in forms.items():
         binary = found[form.body, form.schedule, target]

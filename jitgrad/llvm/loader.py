@@ -112,6 +112,12 @@ def assembly(text: str, target: Target) -> str:
             return str(machine.emit_assembly(module))
 
 
+def release_freed_memory() -> None:
+    """Have glibc give back what LLVM has freed. It would keep several megabytes for each thread that compiled."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
 class Library:
     """Object code loaded into this process. Its addresses are valid for as long as the library lives."""
 
@@ -139,7 +145,7 @@ class _Engine:
     """The linker of a run of libraries, which goes when the last of them does."""
 
     def __init__(self) -> None:
-        _start_llvm()
+        _start_llvm(native=True)
         # JITLink lays a library's sections side by side, as the small code model needs.
         self.jit = _handles_of(self).enter_context(binding.create_lljit_compiler(use_jit_link=True))
 
@@ -181,9 +187,14 @@ def _parse(text: str, target: Target, handles: ExitStack) -> tuple[Any, Any]:
 
 
 @cache
-def _start_llvm() -> None:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+def _start_llvm(native: bool) -> None:
+    """Starting every target would page in megabytes of LLVM that most processes never use."""
+    if native:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+    else:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
 
 
 @lru_cache(maxsize=16)
@@ -193,9 +204,9 @@ def _data_layout(target: Target) -> str:
 
 
 def _new_machine(target: Target) -> Any:
-    _start_llvm()
-    switches = [f"+{name}" for name in sorted(target.features)]
     host = host_processor()
+    _start_llvm(native=target.triple == host.triple)
+    switches = [f"+{name}" for name in sorted(target.features)]
     if (target.triple, target.cpu) == (host.triple, host.cpu):
         # A processor's name implies features that a hypervisor or the system may have turned off.
         switches += [f"-{name}" for name in sorted(host.missing_features - target.features)]
