@@ -104,6 +104,21 @@ class Memory:
 
 
 @dataclass(frozen=True, slots=True)
+class TensorMap:
+    """How a GPU's copy engine sees `memory` from `offset` on, and the `box` that one copy takes. Outside, it reads 0.
+
+    All counts are of elements, with the innermost axis first, whose stride is 1. `swizzle_bytes` is 0, 32, 64 or 128.
+    """
+
+    memory: UOp
+    offset: Index
+    extents: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Write:
     """How a STORE writes. Points of its first `ordered` ranges may hit one element, so they run in order."""
 
