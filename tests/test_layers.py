@@ -15,6 +15,7 @@ LAYERS = [
     {"schedule"},
     {"tile"},
     {"llvm"},
+    {"runtime"},
     {"cpu", "gpu"},
     {"engine"},
     {"tensor"},

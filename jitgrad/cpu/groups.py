@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from jitgrad.cpu.native import load_procedures
-from jitgrad.cpu.program import Launch, Operand
 from jitgrad.cpu.targets import host_target
 from jitgrad.llvm.procedures import WORD_BYTES, Procedure, Word
+from jitgrad.runtime.program import Launch, Operand
 
 
 class Source(IntEnum):

@@ -12,15 +12,16 @@ from itertools import accumulate
 from jitgrad.cpu import routine
 from jitgrad.cpu.blocks import ALIGNMENT
 from jitgrad.cpu.memory import Buffer
-from jitgrad.cpu.native import immortal, load_procedures
+from jitgrad.cpu.native import load_procedures
 from jitgrad.cpu.pool import POOL_ADDRESS, grow_pool
-from jitgrad.cpu.program import Jump, Launch, Operand, Program, Require, Step
 from jitgrad.cpu.routine import VIEW_BYTES, Base, Field, Header, Kind, Spare
 from jitgrad.cpu.sharing import MAX_THREADS
 from jitgrad.cpu.targets import host_target
 from jitgrad.errors import CompilerError
 from jitgrad.ir import dtypes
 from jitgrad.llvm.procedures import WORD_BYTES
+from jitgrad.runtime.lifetime import immortal
+from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require, Step
 
 # Cycles: a few microseconds, which no other thread misses, whereas taking back a contended GIL takes milliseconds.
 _TINY_WORK = 20_000

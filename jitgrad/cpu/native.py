@@ -2,23 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
-from typing import TypeVar
-
 from jitgrad.cpu.targets import host_target
 from jitgrad.llvm.loader import Compilation, Library
 from jitgrad.llvm.procedures import WORD_BYTES, Definition, Procedure, Word, procedures_text
-
-T = TypeVar("T")
+from jitgrad.runtime.lifetime import immortal
 
 _libraries: dict[tuple[Definition, ...], Library] = {}
-_add_reference = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
-
-
-def immortal(thing: T) -> T:
-    """Keep `thing` even through the interpreter's shutdown, which native threads outlast."""
-    _add_reference(thing)
-    return thing
 
 
 def compile_procedures(definitions: tuple[Definition, ...], helpers: int = 0) -> Compilation:

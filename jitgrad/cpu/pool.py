@@ -8,9 +8,10 @@ from contextlib import suppress
 
 from jitgrad.cpu import sharing
 from jitgrad.cpu.blocks import Block
-from jitgrad.cpu.native import immortal, load_procedures
+from jitgrad.cpu.native import load_procedures
 from jitgrad.cpu.sharing import MAX_THREADS, RECORD_BYTES, Pool
 from jitgrad.cpu.targets import host_target
+from jitgrad.runtime.lifetime import immortal
 
 # The pool's record, a share for each thread, and room to align them.
 _memory = immortal(Block((MAX_THREADS + 2) * RECORD_BYTES))

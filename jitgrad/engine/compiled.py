@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from jitgrad.cpu.launch import load_program
-from jitgrad.cpu.program import Operand
 from jitgrad.cpu.targets import host_target
 from jitgrad.engine import plain, store
 from jitgrad.engine.blueprint import Blueprint
@@ -21,6 +20,7 @@ from jitgrad.ir.affine import evaluate, node_of
 from jitgrad.ir.payloads import Function
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import toposort
+from jitgrad.runtime.program import Operand
 from jitgrad.schedule.arena import aligned
 from jitgrad.schedule.plan import Plan
 from jitgrad.schedule.rangeify import Updates

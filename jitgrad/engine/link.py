@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from jitgrad.cpu import program
 from jitgrad.cpu.groups import Member, Source, launch_group
-from jitgrad.cpu.program import Jump, Launch, Operand, Program, Require
 from jitgrad.engine.blueprint import Blueprint, Call, Check, Group, Repeat, Routine, Step, in_order
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import evaluate
+from jitgrad.runtime import program
+from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require
 from jitgrad.schedule.arena import Arena
 
 UNKNOWN_WORK = 10**9

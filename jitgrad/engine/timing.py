@@ -10,9 +10,9 @@ from typing import Any
 
 from jitgrad.cpu.launch import load_program
 from jitgrad.cpu.memory import Buffer
-from jitgrad.cpu.program import Operand
 from jitgrad.engine.link import Linker
 from jitgrad.ir import UOp, dtypes
+from jitgrad.runtime.program import Operand
 from jitgrad.schedule.census import bytes_moved, operations
 from jitgrad.schedule.loops import Kind
 from jitgrad.schedule.plan import Check, Group, Kernel, Step

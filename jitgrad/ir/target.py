@@ -39,4 +39,4 @@ class Target:
 
     @property
     def is_gpu(self) -> bool:
-        return self.device != "cpu"
+        return self.warp_size > 1

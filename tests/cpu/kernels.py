@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from jitgrad.cpu.launch import load_program
-from jitgrad.cpu.program import Launch, Operand, Program
 from jitgrad.cpu.targets import host_target
 from jitgrad.llvm.loader import Library, compile_object
+from jitgrad.runtime.program import Launch, Operand, Program
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -161,7 +161,7 @@ def resident_bytes():
 _PRELUDE = """
 import os, signal, threading, time
 import numpy as np
-from jitgrad.cpu.program import *
+from jitgrad.runtime.program import *
 from tests.cpu.kernels import *
 
 def in_child(check):

@@ -10,9 +10,9 @@ from types import BuiltinFunctionType
 import numpy as np
 import pytest
 
-from jitgrad.cpu.program import Jump, Operand, Require
 from jitgrad.cpu.targets import host_target
 from jitgrad.errors import CompilerError
+from jitgrad.runtime.program import Jump, Operand, Require
 from tests.cpu.kernels import launch, linux_only, literal, load, resident_bytes, run_script, wait_until, words
 
 ON_STACK, OFF_STACK = 1000, 100_000

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from jitgrad.cpu import routine, sharing
-from jitgrad.cpu.program import Jump, Operand
 from jitgrad.cpu.targets import host_target, target_named
 from jitgrad.llvm.loader import compile_object
 from jitgrad.llvm.procedures import procedures_text
+from jitgrad.runtime.program import Jump, Operand
 from tests.cpu.kernels import launch, linux_only, literal, load, meeting, run_script, wait_until, words
 
 

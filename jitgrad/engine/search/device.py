@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from jitgrad.cpu.launch import load_program
 from jitgrad.cpu.memory import Buffer
-from jitgrad.cpu.program import Launch, Operand, Program
 from jitgrad.cpu.targets import host_target
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import evaluate
@@ -21,6 +20,7 @@ from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.llvm.emitter import emit_kernel
 from jitgrad.llvm.loader import Library, compile_object
+from jitgrad.runtime.program import Launch, Operand, Program
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.plan import Kernel
 

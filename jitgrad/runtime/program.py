@@ -1,9 +1,11 @@
-"""A compiled function as the steps that the native routine walks. Sizes are bound: every number here is an `int`."""
+"""A compiled function as the steps that a device runs. Sizes are bound: every number here is an `int`."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from jitgrad.ir.payloads import TensorMap
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,15 +17,26 @@ class Operand:
 
 
 @dataclass(frozen=True, slots=True)
-class Launch:
-    """Run tasks 0 to `tasks` - 1 of the kernel at `address`, shared out among the threads if there are several.
+class Needs:
+    """What each task of a kernel needs besides its operands. Each tensor map comes with its operand's number."""
 
-    A kernel is `void (ptr operands, i64 first_task, i64 end_task, ptr scratch)`, and is never given an empty range.
+    scratch_bytes: int = 0
+    threads: int = 1
+    maps: tuple[tuple[int, TensorMap], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Run tasks 0 to `tasks` - 1 of a kernel, which is what its library's `address` gives.
+
+    On the CPU that is `void (ptr operands, i64 first_task, i64 end_task, ptr scratch)`. The threads share out the
+    tasks, and none is given an empty range. On a GPU each task is a block.
     """
 
-    address: int
+    address: Any
     operands: tuple[Operand, ...]
     tasks: int
+    needs: Needs = field(default_factory=Needs)
 
 
 @dataclass(frozen=True, slots=True)
