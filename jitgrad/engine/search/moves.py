@@ -108,7 +108,7 @@ def _vector_axes(space: Space, schedule: Schedule) -> Moves:
 
 def _unrolling(space: Space, schedule: Schedule) -> Moves:
     vectors = space.vector_axes(schedule)
-    axes = sorted(schedule.axes(Kind.SERIAL, Kind.REDUCE)[::-1], key=lambda axis: axis not in vectors)
+    axes = dict.fromkeys([*vectors, *reversed(schedule.axes(Kind.SERIAL, Kind.REDUCE))])
 
     def counts(axis: UOp) -> Iterator[tuple[UOp, int]]:
         now, whole = schedule.count(axis, Kind.UPCAST), -(-longest(axis) // schedule.count(axis, Kind.VECTOR))
