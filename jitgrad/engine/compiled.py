@@ -123,7 +123,7 @@ def compile_function(
 ) -> Compiled:
     """`updates` pairs results with the parameters that they are written over; `constants` seldom change.
 
-    An updated parameter overlaps no other argument. Every index check runs before any update is written.
+    An updated parameter overlaps no other argument. Every index check and loop runs before any update is written.
     """
     job = Job(function, target_for(options), options, updates, constants)
     key = _disk_key(job)
