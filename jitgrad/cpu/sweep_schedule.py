@@ -97,7 +97,7 @@ class SweepPlanner:
     def _access_cost(self, access: UOp, axis: UOp) -> float:
         step = distance(access, axis)
         if step <= 1 or self._packs(access, axis):
-            return 1 + (step > 1) * TRANSPOSE_COST * points(access.ranges) / points(self.scopes[access])
+            return 1 + (step > 1) * TRANSPOSE_COST * points(access.ranges) / max(points(self.scopes[access]), 1)
         if step <= 4:
             return 2 * step
         return TRANSPOSE_COST if self._turned_with(access, axis) else 2 * self.lanes

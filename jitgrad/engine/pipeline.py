@@ -26,6 +26,7 @@ from jitgrad.schedule.fusion import fuse_kernels
 from jitgrad.schedule.grouping import group_kernels
 from jitgrad.schedule.inplace import drop_copies, update_in_place
 from jitgrad.schedule.loops import Schedule
+from jitgrad.schedule.ordered import block_ordered
 from jitgrad.schedule.packing import constant_buffers, prepare_constants, stage_ahead
 from jitgrad.schedule.plan import Kernel, Plan
 from jitgrad.schedule.rangeify import Updates, rangeify
@@ -128,6 +129,7 @@ PLAN_PASSES = PassManager(
         Pass("simplify ranges", "schedule", _each_kernel(simplify_ranges)),
         Pass("drop copies", "schedule", lambda plan, job: drop_copies(plan)),
         Pass("split reductions", "schedule", lambda plan, job: split_reductions(plan, job.target)),
+        Pass("block scans and scatters", "schedule", lambda plan, job: block_ordered(plan, job.target)),
         Pass("limit arguments", "schedule", lambda plan, job: limit_arguments(plan, job.target)),
         Pass("fuse kernels", "schedule", lambda plan, job: fuse_kernels(plan, job.target)),
         Pass("update in place", "schedule", lambda plan, job: update_in_place(plan)),

@@ -30,8 +30,6 @@ HEAVY = 24
 """Work beyond this is not copied into a second kernel, where it would also have to be compiled again."""
 MAX_NODES = 600
 """LLVM's time grows faster than a kernel's length from about here."""
-MAX_JOINED_COST = 16
-"""Parts this light, such as an image and its repeated edges, are read where they lie and not joined first."""
 MAX_FOLDS = 12
 SERIAL_POINTS = 1 << 16
 """Below this many elements, sharing a kernel out among threads gains too little to shape it for."""
@@ -117,8 +115,12 @@ def estimate_work(order: Sequence[UOp]) -> dict[UOp, Work]:
         elif node.op in ELEMENTWISE or node.op in MOVEMENT or node.op in (Ops.CONST, Ops.IOTA, Ops.SIZE):
             blocks = node.op in (Ops.PAD, Ops.SPREAD, Ops.WINDOW)
             work[node] = Work(cost + OP_COSTS.get(node.op, 0), flags[0], flags[1] and not blocks)
-        elif node.op is Ops.CONCAT and not flags[0] and (is_stack(node) or cost <= MAX_JOINED_COST):
-            work[node] = Work(cost // len(node.src) + 1 if is_stack(node) else cost + 1)
+        elif (
+            node.op is Ops.CONCAT
+            and not flags[0]
+            and (is_stack(node) or _has_light_parts([below[s] for s in node.src]))
+        ):
+            work[node] = Work(cost // len(below) + 1)
         elif node.op in (Ops.GATHER, Ops.CHECK):
             work[node] = Work(LOAD_COST + (cost if node.op is Ops.GATHER else below[node.src[0]].cost))
         else:
@@ -128,6 +130,11 @@ def estimate_work(order: Sequence[UOp]) -> dict[UOp, Work]:
 
 def _shared(work: Work) -> Work:
     return Work(LOAD_COST if work.cost > HEAVY else work.cost)
+
+
+def _has_light_parts(parts: Collection[Work]) -> bool:
+    """A few parts that are little more than loads, such as an image and its repeated edges, are read where they lie."""
+    return len(parts) <= 3 and all(part.cost <= 2 * LOAD_COST for part in parts)
 
 
 def _size(node: UOp) -> int:

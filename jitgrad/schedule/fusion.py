@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import TRUE, coefficient_of, divide, index_of, lone_atom, node_of, ranges_of
@@ -56,7 +57,7 @@ def conflict(first: Step, second: Step) -> bool:
 def _join_earlier(steps: list[Step], place: int, writers: Counter[UOp], target: Target) -> int | None:
     """Join the kernel at `place` to an earlier one, if any suits, and give the place of the result."""
     late = steps[place]
-    if not isinstance(late, Kernel) or late.is_ordered:
+    if not isinstance(late, Kernel) or late.is_ordered or late.alone:
         return None
     needed: list[Step] = []  # the steps in between that `late` must follow
     for back in range(place - 1, max(place - LOOK_BACK, 0) - 1, -1):
@@ -77,11 +78,18 @@ def _join(early: Kernel, late: Kernel, writers: Counter[UOp], target: Target) ->
     passed = early.writes & late.reads
     if not passed and early.reads.isdisjoint(late.reads):
         return None
-    if early.is_ordered or any(writers[memory] > 1 for memory in passed) or late.writes & (early.reads | early.writes):
+    if (
+        early.is_ordered
+        or early.alone
+        or any(writers[memory] > 1 for memory in passed)
+        or late.writes & (early.reads | early.writes)
+    ):
         return None
     if len(early.nodes) + len(late.nodes) > MAX_NODES or len(early.folds) + len(late.folds) > MAX_FOLDS:
         return None
     if len((early.reads | late.reads | early.writes | late.writes) - passed) > min(MAX_STREAMS, target.max_arguments):
+        return None
+    if len(early.folds) + len(late.folds) != 1 and (_is_contraction(early.body) or _is_contraction(late.body)):
         return None
     if passed:
         stores = {store.src[0]: store for store in early.body.src}
@@ -101,6 +109,12 @@ def _join(early: Kernel, late: Kernel, writers: Counter[UOp], target: Target) ->
     return None
 
 
+@lru_cache(maxsize=2 * LOOK_BACK)
+def _is_contraction(body: UOp) -> bool:
+    return Contraction.find(body, body.src[0].bound_ranges) is not None
+
+
+@lru_cache(maxsize=256)
 def _digits(access: UOp) -> tuple[list[tuple[UOp, Index]], Index] | None:
     """The ranges of an access with their strides, and its first place, if it visits a dense block once."""
     index = index_of(access.src[1])
@@ -174,7 +188,7 @@ def _keeps_its_speed(body: UOp, parts: Sequence[Kernel], target: Target) -> bool
     if len(nodes_of(body, Ops.IDIV, Ops.IMOD)) > sum(len(nodes_of(p.body, Ops.IDIV, Ops.IMOD)) for p in parts):
         return False
     domains = {frozenset(store.bound_ranges) for store in body.src}
-    if any(Contraction.find(part.body, part.body.src[0].bound_ranges) for part in parts):
+    if any(_is_contraction(part.body) for part in parts):
         found = Contraction.find(body, body.src[0].bound_ranges) if len(domains) == 1 else None
         return found is not None and sum(len(part.folds) for part in parts) == 1
     folds = nodes_of(body, Ops.FOLD)

@@ -45,19 +45,17 @@ def drop_copies(plan: Plan) -> Plan:
 
 def _reads_before_copies(plan: Plan) -> Iterator[Step]:
     """Send a scatter's values through a temporary if they come from what it overwrites, as in `x[1:] = x[:-1]`."""
-    steps = list(plan.steps)
+    steps, pairs = list(plan.steps), dict(plan.updates)
     for place, step in enumerate(steps):
-        copy, scatter = _copied(step), steps[place + 1] if place + 1 < len(steps) else None
-        if copy and isinstance(scatter, Kernel) and scatter.writes == {copy[1]} and copy[0] in scatter.reads:
-            written = scatter.body.src[0]
-            if copy[1] not in scatter.reads:
-                early, read = spill(
-                    written.src[2], [a for a in written.bound_ranges if a in written.src[2].ranges], plan
-                )
-                yield Kernel.of(early, like=scatter, reason="it is read from the buffer that it is written to")
-                steps[place + 1] = replace(
-                    scatter, body=sink([written.replace(src=(*written.src[:2], read, *written.src[3:]))])
-                )
+        if isinstance(step, Kernel) and (copy := _copied(step)):
+            (old, new), scatter = copy, steps[place + 1] if place + 1 < len(steps) else None
+            if isinstance(scatter, Kernel) and scatter.writes == {new} and old in scatter.reads:
+                memory, index, value, *rest = (written := scatter.body.src[0]).src
+                early, read = spill(value, [axis for axis in written.bound_ranges if axis in value.ranges], plan)
+                reason = "it is read from the buffer that it is written to"
+                yield replace(Kernel.of(early, like=scatter, reason=reason), alone=True)
+                steps[place + 1] = replace(scatter, body=sink([written.replace(src=(memory, index, read, *rest))]))
+            step = replace(step, alone=pairs.get(new) is old)
         yield step
 
 

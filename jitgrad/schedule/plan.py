@@ -24,6 +24,8 @@ class Kernel:
     reason: str = ""
     """Why its result is stored and not fused into what reads it."""
     schedule: Schedule | None = None
+    alone: bool = False
+    """Whether it must stay a kernel of its own, for the sake of a write in place."""
 
     @staticmethod
     def of(*stores: UOp, like: Kernel | None = None, reason: str = "") -> Kernel:
@@ -52,7 +54,9 @@ class Kernel:
     @cached_property
     def is_ordered(self) -> bool:
         """Whether it scans, or scatters to places that may collide."""
-        return any(s.arg.ordered or s.arg.accumulate or s.src[2].op is Ops.SCAN for s in self.body.src)
+        return any(s.arg.ordered or s.arg.accumulate for s in self.body.src) or any(
+            n.op is Ops.SCAN for n in self.nodes
+        )
 
     def renamed(self, buffers: Mapping[UOp, UOp]) -> Kernel:
         if (self.reads | self.writes).isdisjoint(buffers):
@@ -163,9 +167,8 @@ class Plan:
 
 
 def may_fail(step: Step) -> bool:
-    if isinstance(step, Repeat):
-        return any(map(may_fail, step.condition.steps + step.body.steps))
-    return isinstance(step, Check)
+    """Whether the call can end in this step: by a bad index, or by Ctrl-C in a loop."""
+    return isinstance(step, Check | Repeat)
 
 
 def arguments_of(body: UOp) -> list[UOp]:

@@ -12,6 +12,9 @@ from jitgrad.ir.payloads import Index, Shape, Write
 NOMINAL_EXTENT = 1000
 """What heuristics assume of an extent that is known only at run time."""
 
+BOUNDED = 2**24
+"""An extent that cannot pass this is taken to be as long as it can be."""
+
 TINY_EXTENT = 6
 """An axis this short is held in registers whole, so work that does not vary along it is shared for free."""
 
@@ -32,17 +35,23 @@ def estimate(index: Index) -> int:
     """A likely value of an extent or stride, for heuristics."""
     if isinstance(index, int):
         return index
+    if (bounds := index.bounds)[0] > -BOUNDED and bounds[1] < BOUNDED:
+        return max(bounds[1], 1)
     likely = {atom: _likely(atom) for product in index.terms for atom in product}
     return sum(c * math.prod(likely[atom] for atom in product) for product, c in index.terms.items())
 
 
 def _likely(atom: UOp) -> int:
-    return int(atom.vmax if atom.vmax < 2**24 else max(atom.vmin, NOMINAL_EXTENT))
+    return int(atom.vmax if atom.vmax < BOUNDED else max(atom.vmin, NOMINAL_EXTENT))
 
 
 def points(axes: Iterable[UOp]) -> int:
     """The likely number of points of some ranges."""
-    return math.prod(estimate(extent_of(axis)) for axis in axes)
+    total = 1
+    for axis in axes:
+        extent = axis.src[0]
+        total *= estimate(index_of(extent)) if extent.src or extent.op is Ops.SIZE else extent.arg
+    return total
 
 
 def ranges_over(shape: Shape, taken: Iterable[UOp] = ()) -> tuple[list[UOp], Shape]:

@@ -12,9 +12,13 @@ from jitgrad.schedule.ranges import extent_of, new_range, nodes_of, reindex
 
 def simplify_ranges(body: UOp) -> UOp:
     """Splitting removes the divisions that a reshape left, and merging makes long loops of short ones."""
-    for change in (_merge_once, _split_once, _merge_once):
-        while (changed := change(body)) is not None:
-            body = changed
+    while (changed := _merge_once(body)) is not None:
+        body = changed
+    merged = body
+    while (changed := _split_once(body)) is not None:
+        body = changed
+    while body is not merged and (changed := _merge_once(body)) is not None:
+        body = changed
     return body
 
 
@@ -55,11 +59,12 @@ def _split_once(body: UOp) -> UOp | None:
 def _merge_once(body: UOp) -> UOp | None:
     nodes = body.toposort()
     binders = [node.bound_ranges for node in nodes if node.bound_ranges]
+    if all(len(axes) < 2 for axes in binders):
+        return None
     sums = [index_of(node) for node in nodes if node.op is Ops.AFFINE]
     apart = _fixed_ranges(nodes)
-    for node in nodes:  # a range that is used alone cannot be told apart from its neighbour afterwards
-        if node.op is not Ops.AFFINE:
-            apart.update(s for s in node.src[: len(node.src) - len(node.bound_ranges)] if s.op is Ops.RANGE)
+    # A range that is used alone cannot be told apart from its neighbour afterwards.
+    apart.update(*(node.src[: -len(node.bound_ranges) or None] for node in nodes if node.op is not Ops.AFFINE))
     for outer, inner in dict.fromkeys(pair for axes in binders for pair in itertools.permutations(axes, 2)):
         if outer in apart or inner in apart or any((outer in axes) != (inner in axes) for axes in binders):
             continue

@@ -29,6 +29,8 @@ from jitgrad.schedule.ranges import (
 from jitgrad.schedule.reshaping import unused_numbers
 
 TASKS_PER_CORE = 4
+LONG_CONTRACTION = 4096
+"""From here on, tasks that each read all of an operand cost more than a second kernel does."""
 
 
 def spill(value: UOp, axes: list[UOp], plan: Plan) -> tuple[UOp, UOp]:
@@ -36,6 +38,18 @@ def spill(value: UOp, axes: list[UOp], plan: Plan) -> tuple[UOp, UOp]:
     size = element_count(tuple(map(extent_of, axes)))
     memory = plan.new_buffer(value.dtype, upper(size) if varies_by_block(node_of(size)) else size)
     return store(memory, dense_offset(axes), value, axes), load(memory, dense_offset(axes))
+
+
+def cut_range(axis: UOp, parts: int, numbers: Iterator[int]) -> tuple[UOp, list[UOp], Index]:
+    """A range over about so many parts of `axis`, one through a part unless that is one step, and where they stand."""
+    extent = extent_of(axis)
+    chunk = -(-estimate(extent) // parts)
+    chunk = -(-chunk // 64) * 64 if chunk > 256 else chunk  # whole vectors
+    part = new_range(next(numbers), ceil_div(extent, chunk))
+    start = index_of(part) * chunk
+    length: Index = chunk if extent % chunk == 0 else minimum(chunk, extent - start)
+    inner = [] if length == 1 else [new_range(next(numbers), length)]
+    return part, inner, start + sum(map(index_of, inner))
 
 
 def split_reductions(plan: Plan, target: Target) -> Plan:
@@ -47,7 +61,7 @@ def _split(step: Step, plan: Plan, target: Target) -> Iterator[Step]:
         axes = list(step.body.src[0].bound_ranges)
         for node in step.body.toposort(lambda node: node.op is not Ops.FOLD):
             if node.op is Ops.FOLD and node.ranges == set(axes) and (parts := _parts_wanted(node, axes, target)) > 1:
-                partial, final = _two_steps(node, axes, parts, next(unused_numbers(step.body)), plan)
+                partial, final = _two_steps(node, axes, parts, unused_numbers(step.body), plan)
                 yield Kernel.of(*partial, like=step, reason="threads share a long reduction")
                 step = replace(step, body=reindex(step.body, {node: final}))
     yield step
@@ -58,27 +72,21 @@ def _parts_wanted(node: UOp, axes: list[UOp], target: Target) -> int:
     work = max(points(inner.src[0].ranges) for inner in nodes_of(node, Ops.FOLD))
     vector = target.vector_bytes // node.src[0].dtype.itemsize
     if Contraction.find(node, axes):
-        tasks, work = points(axes) // (target.vector_registers * vector * 4), work // vector
+        tile = target.vector_registers * vector * (1 if points(node.bound_ranges) < LONG_CONTRACTION else 4)
+        tasks, work = points(axes) // tile, work // vector
     else:
         tasks = points(axes) // (16 * vector if contiguous_axis(main_load(node)) in axes else 1)
-    if tasks >= 2 * target.cores or points(node.bound_ranges) < 256:
+    if tasks >= 2 * target.cores or target.cores == 1 or points(node.bound_ranges) < 1024:
         return 1
     return min(TASKS_PER_CORE * target.cores, work // (SERIAL_POINTS // 2), points(node.bound_ranges) // 64)
 
 
-def _two_steps(node: UOp, axes: list[UOp], parts: int, number: int, plan: Plan) -> tuple[list[UOp], UOp]:
+def _two_steps(node: UOp, axes: list[UOp], parts: int, numbers: Iterator[int], plan: Plan) -> tuple[list[UOp], UOp]:
     """The stores of the partial results, and the expression that combines them."""
     source = main_load(node)
     long = [axis for axis in node.bound_ranges if points([axis]) >= parts] or list(node.bound_ranges)
     cut = max(long, key=lambda axis: distance(source, axis) if source else 0)
-    extent = extent_of(cut)
-    chunk = -(-estimate(extent) // parts)
-    chunk = -(-chunk // 64) * 64 if chunk > 256 else chunk  # whole vectors
-    part = new_range(number, ceil_div(extent, chunk))
-    start = index_of(part) * chunk
-    length: Index = chunk if extent % chunk == 0 else minimum(chunk, extent - start)
-    inner = [] if length == 1 else [new_range(number + 1, length)]
-    place = start + sum(map(index_of, inner))
+    part, inner, place = cut_range(cut, parts, numbers)
     value = reindex(node.src[0], {cut: node_of(place)}, free=cut)
     reduced = [new for axis in node.bound_ranges for new in (inner if axis is cut else [axis])]
     outer = [part, *sorted(axes, key=lambda axis: -distance(source, axis) if source and not _is_product(node) else 0)]
@@ -86,7 +94,9 @@ def _two_steps(node: UOp, axes: list[UOp], parts: int, number: int, plan: Plan) 
         written, partial = spill(fold(node.arg, value, reduced), outer, plan)
         return [written], fold(node.arg, partial, [part])
     write_best, best = spill(fold(Ops.MAX, value, reduced), outer, plan)
-    write_place, found = spill(fold(Ops.ARGMAX, value, reduced) + node_of(start), outer, plan)
+    write_place, found = spill(
+        fold(Ops.ARGMAX, value, reduced) + node_of(place - sum(map(index_of, inner))), outer, plan
+    )
     return [write_best, write_place], reindex(found, {part: fold(Ops.ARGMAX, best, [part])})
 
 

@@ -1,0 +1,64 @@
+"""`inspect_ir` gives text for each level and target, and changes nothing."""
+
+import numpy as np
+import pytest
+
+import jitgrad as jg
+import jitgrad.nn.functional as F
+from jitgrad import Tensor, nn, optim
+
+
+def layer(x, w):
+    return (x @ w).relu().softmax()
+
+
+ARGUMENTS = Tensor(np.ones((40, 50), np.float32)), Tensor(np.ones((50, 64), np.float32))
+
+
+def test_all_levels():
+    texts = jg.inspect_ir(layer, *ARGUMENTS, level="all")
+    assert list(texts) == ["graph", "schedule", "tile", "llvm", "target"]
+    assert "reduce" in texts["graph"] and "test_inspection.py:" in texts["graph"]
+    assert texts["schedule"].count("kernel r_") == texts["tile"].count("kernel r_") == 2
+    assert "stored because" in texts["schedule"] and "test_inspection.py:" in texts["schedule"]
+    assert texts["llvm"].count("define void") == 2
+    assert texts["tile"] == jg.inspect_ir(jg.jit(layer), *ARGUMENTS, level="tile")
+
+
+@pytest.mark.parametrize(
+    ("target", "wanted", "unwanted"), [("avx2", "%ymm", "%zmm"), ("avx512", "%zmm", "fmla"), ("neon", "fmla", "%ymm")]
+)
+def test_each_target_has_its_own_vectors(target, wanted, unwanted):
+    assembly = jg.inspect_ir(layer, *ARGUMENTS, level="target", target=target)
+    assert wanted in assembly and unwanted not in assembly
+
+
+def test_a_training_step_is_shown_and_not_run():
+    model = nn.Linear(50, 10)
+    optimizer, before = optim.SGD(model.parameters(), lr=1.0), model.weight.numpy()
+
+    def step(x, labels):
+        F.cross_entropy(model(x), labels).backward()
+        optimizer.step()
+
+    assert "check m" in jg.inspect_ir(step, ARGUMENTS[0], np.zeros(40, np.int64))
+    np.testing.assert_array_equal(model.weight.numpy(), before)
+    assert model.weight.grad is None
+
+
+def test_a_loop_shows_its_body():
+    text = jg.inspect_ir(lambda x: jg.while_loop(lambda v: v.sum() < 1e4, lambda v: v * 2, x), ARGUMENTS[0])
+    assert text.index("while:") < text.index("do:") < text.rindex("kernel")
+
+
+@pytest.mark.parametrize("keywords", [{"level": "assembly"}, {"target": "z80"}])
+def test_unknown_names_are_refused(keywords):
+    with pytest.raises(ValueError, match="unknown (level 'assembly'|target 'z80'); the"):
+        jg.inspect_ir(layer, *ARGUMENTS, **keywords)
+
+
+def test_debug_2_prints_each_kernel_with_its_rates(capsys):
+    result = jg.jit(layer, debug=2)(*ARGUMENTS)
+    np.testing.assert_allclose(result.numpy(), 1 / 64)
+    lines = [line for line in capsys.readouterr().err.splitlines() if "GFLOP/s" in line and "GB/s" in line]
+    assert [line[:2] for line in lines] == ["r_", "r_"]

@@ -1,0 +1,21 @@
+"""The examples in the README and the docs run, each page from top to bottom."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+LINK = re.compile(r"\]\((?!https?:)([^)#]+)")
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    text = page.read_text(encoding="utf-8")
+    assert all((page.parent / link).exists() for link in LINK.findall(EXAMPLE.sub("", text)))
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for example in EXAMPLE.findall(text):
+        exec(compile(example, str(page), "exec"), namespace)
