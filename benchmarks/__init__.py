@@ -1,4 +1,4 @@
-"""Races jitgrad against its peers on the CPU: `python -m benchmarks --help`.
+"""Races jitgrad against its peers: `python -m benchmarks --help`.
 
 To profile or inspect one row: `function, arguments = benchmarks.load("softmax")`.
 """

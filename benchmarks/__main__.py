@@ -1,4 +1,5 @@
-"""Race jitgrad against PyTorch, torch.compile, JAX, ONNX Runtime and tinygrad on the CPU.
+"""Race jitgrad against PyTorch, torch.compile, JAX, ONNX Runtime and tinygrad on the CPU, or with `--device cuda`
+against PyTorch and torch.compile, with and without CUDA graphs.
 
 Each contestant has its own process and all the cores, and waits idle while another runs. Answers are compared first.
 A time is the lower quartile of many short batches, taken in turns. The floor is the larger of a row's operations over
@@ -17,12 +18,12 @@ from pathlib import Path
 
 import jitgrad
 from benchmarks import report, worker
-from benchmarks.contestants import CONTESTANTS, PEERS, US
-from benchmarks.floor import Machine
+from benchmarks.contestants import CONTESTANTS, DEVICES, PEERS, US
+from benchmarks.floor import Card, Machine
 from benchmarks.race import best_in_fresh_processes, race
 from benchmarks.results import Entry, Results
 from benchmarks.worker import Job
-from benchmarks.workloads import GROUPS, WORKLOADS, draw_case, select
+from benchmarks.workloads import GROUPS, draw_case, rows_on, select
 from jitgrad.cpu.targets import host_target
 
 DEFAULT_PEERS = [peer for peer in PEERS if peer != "tinygrad"]
@@ -42,6 +43,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("rows", nargs="*", help="workloads or groups (default: all)")
+    add("--device", choices=DEVICES, default="cpu", help="a GPU has rows of its own, the group cuda")
     add("--peers", metavar="A,B", help=f"all, none, or some of {','.join(PEERS)} (default: all but tinygrad)")
     add("--seed", type=int, help="fixes the sizes and the data (default: 0)")
     add("--threads", type=int, help="hold every contestant to so many cores (Linux)")
@@ -67,8 +69,12 @@ def settle_options(options: argparse.Namespace) -> None:
             raise ValueError("--reuse takes the peers, the seed and the threads from its file")
         options.peers, options.seed, options.threads = "none", options.saved.seed, options.saved.threads
 
-    default_rows = FIRST_CALL_ROWS if options.first_call else ["training"] if options.memory else list(WORKLOADS)
-    options.rows = select(options.rows or default_rows)
+    default_rows = FIRST_CALL_ROWS if options.first_call else ["training"] if options.memory else []
+    possible = rows_on(options.device)
+    options.rows = select(options.rows or default_rows or possible)
+    for row in options.rows:
+        if row not in possible:
+            raise ValueError(f"{row} is not a row for --device {options.device}")
     options.seed = options.seed or 0
     if options.seed < 0:
         raise ValueError("--seed must be 0 or more")
@@ -78,16 +84,18 @@ def settle_options(options: argparse.Namespace) -> None:
         raise ValueError(f"--threads must be from 1 to {cores} here")
     if options.threads < cores:  # JAX has no setting for its threads, but every contestant inherits this
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
-    options.contestants = [US, *installed_peers(options.peers)]
+    options.contestants = [US, *installed_peers(options.peers, options.device)]
     options.reused = saved_entries(options.saved, options.rows) if options.saved else {}
 
 
-def installed_peers(choice: str | None) -> list[str]:
+def installed_peers(choice: str | None, device: str) -> list[str]:
     lists = {None: DEFAULT_PEERS, "all": PEERS, "none": []}
-    chosen = lists[choice] if choice in lists else choice.split(",")
+    chosen = [p for p in lists[choice] if device in CONTESTANTS[p].devices] if choice in lists else choice.split(",")
     for peer in chosen:
         if peer not in PEERS:
             raise ValueError(f"no peer is called {peer!r}; there are {', '.join(PEERS)}")
+        if device not in CONTESTANTS[peer].devices:
+            raise ValueError(f"{peer} does not race on --device {device}")
         if missing := CONTESTANTS[peer].missing:
             print(f"Skipping {peer}: it needs {', '.join(missing)}. `pip install '.[bench]'` installs every peer.")
     return [peer for peer in PEERS if peer in chosen and not CONTESTANTS[peer].missing]
@@ -102,7 +110,7 @@ def saved_entries(saved: Results, workloads: list[str]) -> dict[str, dict[str, E
 
 
 def show_race(options: argparse.Namespace) -> bool:
-    saved, machine = options.saved, Machine(options.threads)
+    saved, machine = options.saved, (Machine if options.device == "cpu" else Card)(options.threads)
     packages = (CONTESTANTS[name].packages[0] for name in options.contestants)
     versions = (saved.versions if saved else {}) | {package: version(package) for package in packages}
     reused = saved and (saved.reused or f"{options.reuse} ({saved.machine}, {saved.date})")

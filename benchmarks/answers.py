@@ -5,19 +5,23 @@ import numpy as np
 SKETCH_LENGTH = 127
 TOLERANCE = 1e-4
 """By norm. Each side may be 1e-5 from the truth in each of several layers."""
+NARROW_TOLERANCE = 0.03
+"""In bfloat16, which rounds each of a few dozen steps by up to 0.004."""
+MOST_VALUES = 1 << 22
+"""A larger result is sampled at an odd stride."""
 LOSS_TOLERANCE = 0.02
 """Of how far the loss has fallen. Adam magnifies the rounding of gradients that are near zero."""
 
 
 def sketch(results: list[np.ndarray]) -> list[float]:
-    """Sums of all the values under random weights. The distance between two sketches estimates that of the results."""
-    values = np.concatenate([result.ravel() for result in results], dtype=np.float64)
+    """Sums of the values under random weights. The distance between two sketches estimates that of the results."""
+    values = np.concatenate([each.ravel()[:: each.size // MOST_VALUES | 1] for each in results], dtype=np.float64)
     values *= np.random.default_rng(0).standard_normal(values.size)
     return np.bincount(np.arange(values.size) % SKETCH_LENGTH, values).tolist()
 
 
-def results_agree(answer: list[float], reference: list[float]) -> bool:
-    return _within(answer, reference, TOLERANCE * np.linalg.norm(reference))
+def results_agree(answer: list[float], reference: list[float], narrow: bool = False) -> bool:
+    return _within(answer, reference, (NARROW_TOLERANCE if narrow else TOLERANCE) * np.linalg.norm(reference))
 
 
 def losses_agree(losses: list[float], reference: list[float]) -> bool:

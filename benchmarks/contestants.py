@@ -21,6 +21,7 @@ class Contestant:
     """What must be installed. The first is the framework itself."""
     kinds: tuple[Kind, ...] = ("compiled", "eager", "training")
     environment: dict[str, str] = field(default_factory=dict)
+    devices: tuple[str, ...] = ("cpu",)
 
     @property
     def missing(self) -> list[str]:
@@ -30,12 +31,13 @@ class Contestant:
         return getattr(import_module(f"benchmarks.frameworks.{self.module}"), self.adapter)
 
 
+DEVICES = ("cpu", "cuda")
+_FREEZING = {"TORCHINDUCTOR_FREEZING": "1"}
 CONTESTANTS = {
-    US: Contestant("jitgrad", "Jitgrad", ("jitgrad",)),
-    "pytorch": Contestant("pytorch", "PyTorch", ("torch",)),
-    "torch.compile": Contestant(
-        "pytorch", "TorchCompile", ("torch",), ("compiled", "training"), {"TORCHINDUCTOR_FREEZING": "1"}
-    ),
+    US: Contestant("jitgrad", "Jitgrad", ("jitgrad",), devices=DEVICES),
+    "pytorch": Contestant("pytorch", "PyTorch", ("torch",), devices=DEVICES),
+    "torch.compile": Contestant("pytorch", "TorchCompile", ("torch",), ("compiled", "training"), _FREEZING, DEVICES),
+    "cuda-graphs": Contestant("pytorch", "CudaGraphs", ("torch",), ("compiled", "training"), _FREEZING, ("cuda",)),
     "jax": Contestant("jax", "Jax", ("jax",), environment={"JAX_PLATFORMS": "cpu"}),
     "onnxruntime": Contestant("onnxruntime", "OnnxRuntime", ("onnxruntime", "onnxscript", "torch"), ("compiled",)),
     "tinygrad": Contestant("tinygrad", "Tinygrad", ("tinygrad",), environment={"DEV": "CPU"}),

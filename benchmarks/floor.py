@@ -1,9 +1,13 @@
-"""The least time that this machine allows a case, from an FMA peak and a bandwidth measured with bare LLVM loops."""
+"""The least time that this machine allows a case, from an FMA peak and a bandwidth.
+
+A CPU's are measured with bare LLVM loops. A card's follow from what its driver reports.
+"""
 
 import ctypes
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 from benchmarks.workloads.case import Case
 from jitgrad.cpu.memory import Buffer
@@ -16,6 +20,8 @@ CHAINS = 12
 TRIAL_SECONDS = 0.01
 """Long beside the time that Python takes to wake the threads."""
 TRIALS = 8
+_MULTIPLY_ADDS = {75: (64, 512), 80: (64, 1024), 86: (128, 512), 90: (128, 2048)}
+"""Of a multiprocessor in a cycle, by compute capability: in float32, and in 16 bits on tensor cores."""
 
 
 def _loop(name: str, lanes: int, step: str) -> str:
@@ -54,6 +60,25 @@ _STEPS = {
                %value{c} = load {vector}, ptr %at{c}, align 4
                %next{c} = fadd {vector} %sum{c}, %value{c}""",
 }
+
+
+class Card:
+    """At its highest clocks, which a card does not hold for long on tensor cores."""
+
+    def __init__(self, threads: int) -> None:
+        driver = import_module("pycuda.driver")
+        driver.init()
+        card = driver.Device(0)
+        major, minor = card.compute_capability()
+        wide, narrow = _MULTIPLY_ADDS.get(10 * major + minor, _MULTIPLY_ADDS[86])
+        cycles = card.multiprocessor_count * card.clock_rate * 1e3
+        self.threads, self.name = threads, card.name()
+        self.peak, self._narrow_peak = 2 * wide * cycles, 2 * narrow * cycles
+        self._bandwidth = 2 * card.memory_clock_rate * 1e3 * card.global_memory_bus_width / 8
+
+    def floor(self, case: Case) -> float:
+        peak = self._narrow_peak if case.is_narrow else self.peak
+        return max(case.operations / peak, case.footprint / self._bandwidth)
 
 
 class Machine:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import Any
@@ -13,6 +14,7 @@ KEEP_FREED_MEMORY = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESH
 """Without these glibc hands each large result back to the system, and page faults slow a peer up to four times."""
 UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 """They would hold a peer's BLAS to another processor's code."""
+_STARTING = threading.Lock()
 
 
 class ContestantError(Exception):
@@ -30,7 +32,7 @@ class Process:
     def ask(self, request: Callable[..., Any], *arguments: Any) -> Any:
         self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
-            with patch.dict(os.environ, self._environment, clear=True):  # `submit` is what starts the process
+            with _STARTING, patch.dict(os.environ, self._environment, clear=True):  # `submit` starts the process
                 reply = self._pool.submit(request, *arguments)
             return reply.result()
         except BrokenExecutor:

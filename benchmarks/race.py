@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from tempfile import TemporaryDirectory
@@ -9,7 +10,7 @@ from typing import Any
 
 from benchmarks import worker
 from benchmarks.contestants import CONTESTANTS, US
-from benchmarks.floor import Machine
+from benchmarks.floor import Card, Machine
 from benchmarks.processes import KEEP_FREED_MEMORY, ContestantError, Process
 from benchmarks.results import Entry, Row, judge
 from benchmarks.worker import Job
@@ -23,7 +24,7 @@ CACHE_VARIABLES = ("JITGRAD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HO
 
 
 def race(
-    workloads: list[str], contestants: list[str], seed: int, machine: Machine, saved: dict[str, dict[str, Entry]]
+    workloads: list[str], contestants: list[str], seed: int, machine: Machine | Card, saved: dict[str, dict[str, Entry]]
 ) -> Iterator[Row]:
     """A row for each workload. `saved` holds, by workload, the entries of contestants who do not run."""
     with ExitStack() as stack:
@@ -34,8 +35,11 @@ def race(
         for workload in workloads:
             case = draw_case(workload, seed)
             running = {name: process for name, process in processes.items() if case.kind in CONTESTANTS[name].kinds}
-            entries = {name: _enter(running[name], Job(name, workload, seed, machine.threads)) for name in running}
-            entries = judge(saved.get(workload, {}) | entries, case.kind == "training")
+            jobs = [Job(name, workload, seed, machine.threads) for name in running]
+            # On the CPU, getting ready includes timing each variant. A card's time is better not spent on compilers.
+            with ThreadPoolExecutor(1 if case.device == "cpu" else len(jobs)) as pool:
+                entries = dict(zip(running, pool.map(_enter, running.values(), jobs), strict=True))
+            entries = judge(saved.get(workload, {}) | entries, case.kind == "training", case.is_narrow)
             entries |= _time(running, entries)
             yield Row(GROUP_OF[workload], workload, case.sizes, machine.floor(case), entries)
 

@@ -53,7 +53,7 @@ def heading(results: Results) -> Iterator[str]:
 
 def race_table(shown: list[str], markdown: bool) -> Table:
     """`shown` are the peers that have a column of their own."""
-    columns = {"Group": "<8", "Workload": "<16", US: ">9", "Best peer": "<13", "Its time": ">9", "Ratio": ">6"}
+    columns = {"Group": "<8", "Workload": "<18", US: ">9", "Best peer": "<13", "Its time": ">9", "Ratio": ">6"}
     return Table(columns | columns_for(shown) | {"Floor": ">7", "Sizes": "<28"}, markdown)
 
 

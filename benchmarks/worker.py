@@ -17,6 +17,8 @@ from benchmarks.workloads import draw_case
 
 BATCH_SECONDS = 1e-3
 """Long beside the clock's cost, and short beside the time between a busy machine's interruptions."""
+GPU_BATCH_SECONDS = 1e-2
+"""Long beside the wait for an idle card to start, and for the news that it has finished."""
 WARM_SECONDS = 0.05
 ROUND_SECONDS = 0.2
 FEWEST_BATCHES = 3
@@ -60,8 +62,9 @@ class Run:
 
     def round(self) -> list[float]:
         """The seconds a call in each of many short batches, once caches are warm and threads awake."""
+        seconds = BATCH_SECONDS if self.framework.case.device == "cpu" else GPU_BATCH_SECONDS
         with self.framework.mode():
-            calls = max(1, round(BATCH_SECONDS / min(self._batches(1, WARM_SECONDS, 1))))
+            calls = max(1, round(seconds / min(self._batches(1, WARM_SECONDS, 1))))
             return self._batches(calls, ROUND_SECONDS, FEWEST_BATCHES)
 
     def _batches(self, calls: int, seconds: float, fewest: int) -> list[float]:
@@ -70,6 +73,7 @@ class Run:
         while (start := time.perf_counter()) < end or len(samples) < fewest:
             for _ in range(calls):
                 function(*arguments)
+            self.framework.synchronize()
             samples.append((time.perf_counter() - start) / calls)
         return samples
 

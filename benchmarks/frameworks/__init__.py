@@ -43,7 +43,8 @@ def training_step(loss_of: Function, optimizer: Any) -> Function:
 
 class Framework:
     """One way for a framework to run one case. A subclass has a method for each kind of case that it runs, named as
-    the kind is, which takes the weights and gives a function of the inputs that returns when its work is done."""
+    the kind is, which takes the weights and gives a function of the inputs that returns when its work is done,
+    or on a GPU queued."""
 
     xp: Any
 
@@ -78,6 +79,9 @@ class Framework:
 
     def numpy(self, result: Any) -> np.ndarray:
         return result.numpy()
+
+    def synchronize(self) -> None:
+        """Wait for the work that calls have queued on a GPU."""
 
     def mode(self) -> AbstractContextManager[Any]:
         """What calls are made inside of."""

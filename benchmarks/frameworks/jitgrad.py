@@ -26,10 +26,19 @@ class Jitgrad(Framework):
     )
 
     def tensor(self, array, layout):
-        return Tensor(array).realize()
+        return self._on_device(array).realize()
 
     def weight(self, array, layout):
-        return Tensor(array, requires_grad=self.case.kind == "training").realize()
+        return self._on_device(array, requires_grad=self.case.kind == "training").realize()
+
+    def _on_device(self, array, requires_grad=False):
+        return Tensor(array, jg.bfloat16 if self.case.is_narrow else None, self.case.device, requires_grad)
+
+    def numpy(self, result):
+        return (result.astype(jg.float32) if self.case.is_narrow else result).numpy()
+
+    def synchronize(self):
+        jg.synchronize(self.case.device)
 
     def eager(self, weights):
         function = self.bind(weights)

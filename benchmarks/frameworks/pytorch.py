@@ -48,14 +48,20 @@ class PyTorch(ChoosesLayout):
 
     def tensor(self, array, layout):
         last = self.channels_last and layout in ("image", "filter")
+        order = torch.channels_last if last else torch.contiguous_format
+        dtype = torch.bfloat16 if self.case.is_narrow else None
         # The copy is aligned as PyTorch's own tensors are.
-        return torch.from_numpy(array).clone(memory_format=torch.channels_last if last else torch.contiguous_format)
+        return torch.from_numpy(array).to(self.case.device, dtype, copy=True, memory_format=order)
 
     def weight(self, array, layout):
         return torch.nn.Parameter(self.tensor(array, layout), requires_grad=self.case.kind == "training")
 
     def numpy(self, result):
-        return result.detach().numpy()
+        return (result.float() if self.case.is_narrow else result).numpy(force=True)
+
+    def synchronize(self):
+        if self.case.device == "cuda":
+            torch.cuda.synchronize()
 
     def mode(self):
         return torch.inference_mode(self.case.kind != "training")
@@ -72,6 +78,12 @@ class PyTorch(ChoosesLayout):
 
 
 class TorchCompile(PyTorch):
+    style = "default"
+
     def compiled(self, weights):
         torch.compiler.reset()  # after eight recompiles of one function, it would silently run eagerly
-        return torch.compile(Model(self.case, weights).eval(), fullgraph=True, dynamic=False)
+        return torch.compile(Model(self.case, weights).eval(), fullgraph=True, dynamic=False, mode=self.style)
+
+
+class CudaGraphs(TorchCompile):
+    style = "reduce-overhead"

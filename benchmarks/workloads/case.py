@@ -45,15 +45,20 @@ class Values:
     layout: Layout = "plain"
     whole: bool = False
     dtype: str = "float32"
+    """NumPy has no bfloat16, so such an array is made as float32 and each framework rounds it."""
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.dtype == "bfloat16" else np.dtype(self.dtype).itemsize
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * self.itemsize
 
     def make(self, generator: np.random.Generator) -> np.ndarray:
         if self.whole:
             return generator.integers(int(self.low), int(self.high), self.shape).astype(self.dtype)
-        values = generator.random(self.shape, self.dtype)
+        values = generator.random(self.shape, np.float32)
         values *= self.high - self.low
         values += self.low
         return values
@@ -71,13 +76,19 @@ class Case:
     weights: dict[str, tuple[Values, ...]] = field(default_factory=dict)
     kind: Kind = "compiled"
     has_attention: bool = False
+    device: str = "cpu"
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it works in bfloat16."""
+        return self.inputs[0].dtype == "bfloat16"
 
     @property
     def footprint(self) -> int:
         """The bytes that a call cannot avoid touching. Adam keeps two more values for each weight."""
         weights = sum(values.nbytes for layer in self.weights.values() for values in layer)
         inputs = sum(values.nbytes for values in self.inputs)
-        return inputs + weights * (3 if self.kind == "training" else 1) + 4 * self.results
+        return inputs + weights * (3 if self.kind == "training" else 1) + (2 if self.is_narrow else 4) * self.results
 
     @property
     def sizes(self) -> str:

@@ -1,5 +1,7 @@
 """The workloads of one kernel or a few, each written the way a user would."""
 
+import math
+
 from benchmarks.workloads.case import Case, Draw, Kind, Values, bias, filters, image, linear_layer, norm_layer
 
 
@@ -23,7 +25,7 @@ def bias_gelu(draw: Draw) -> Case:
     return Case(program, (Values((rows, width), -4, 4),), rows * width, weights={"bias": (bias(width),)})
 
 
-def black_scholes(draw: Draw) -> Case:
+def black_scholes(draw: Draw, options: int = 1_000_000) -> Case:
     rate, volatility = 0.02, 0.3
 
     def program(xp, w, spot, strike, years):
@@ -34,23 +36,23 @@ def black_scholes(draw: Draw) -> Case:
         discounted = strike * xp.exp(-rate * years)
         return spot * n1 - discounted * n2, discounted * (1 - n2) - spot * (1 - n1)
 
-    shape = (draw.odd(1_000_000),)
+    shape = (draw.odd(options),)
     return Case(program, (Values(shape, 50, 150), Values(shape, 50, 150), Values(shape, 0.25, 5)), 2 * shape[0])
 
 
-def softmax(draw: Draw) -> Case:
+def softmax(draw: Draw, rows: int = 1500, width: int = 1000) -> Case:
     def program(xp, w, x):
         return xp.softmax(x, -1)
 
-    rows, width = draw.near(1500), draw.odd(1000)
+    rows, width = draw.near(rows), draw.odd(width)
     return Case(program, (Values((rows, width), -5, 5),), rows * width)
 
 
-def add_layer_norm(draw: Draw) -> Case:
+def add_layer_norm(draw: Draw, tokens: int = 160, width: int | None = None) -> Case:
     def program(xp, w, x, residual):
         return xp.layer_norm(x + residual, x.shape[-1:], *w["norm"])
 
-    batch, tokens, width = 8, draw.odd(160), draw.near(768)
+    batch, tokens, width = 8, draw.odd(tokens), width or draw.near(768)
     inputs = (Values((batch, tokens, width)),) * 2
     return Case(program, inputs, batch * tokens * width, weights={"norm": norm_layer(width)})
 
@@ -63,13 +65,13 @@ def standardise(draw: Draw) -> Case:
     return Case(program, (Values((rows, columns), -2, 6),), rows * columns)
 
 
-def gravity(draw: Draw) -> Case:
+def gravity(draw: Draw, bodies: int = 1500) -> Case:
     def program(xp, w, position, mass):
         offset = position[None, :, :] - position[:, None, :]
         inverse = xp.rsqrt((offset * offset).sum(axis=2) + 0.01)
         return (offset * (mass * inverse * inverse * inverse)[:, :, None]).sum(axis=1)
 
-    bodies = draw.odd(1500)
+    bodies = draw.odd(bodies)
     return Case(program, (Values((bodies, 3)), Values((bodies,), 0.5, 2)), 3 * bodies, 19 * bodies**2)
 
 
@@ -108,17 +110,16 @@ def _product(xp, w, a, b):
     return a @ b
 
 
-def _matmul(draw: Draw, side: int) -> Case:
-    m, k, n = draw.odd(side), draw.near(side), draw.near(side)
+def matmul(m: int, k: int, n: int) -> Case:
     return Case(_product, (Values((m, k)), Values((k, n))), m * n, 2 * m * k * n)
 
 
 def large_matmul(draw: Draw) -> Case:
-    return _matmul(draw, 1000)
+    return matmul(draw.odd(1000), draw.near(1000), draw.near(1000))
 
 
 def small_matmul(draw: Draw) -> Case:
-    return _matmul(draw, 70)
+    return matmul(draw.odd(70), draw.near(70), draw.near(70))
 
 
 def batched_matmul(draw: Draw) -> Case:
@@ -164,11 +165,11 @@ def blur_5x5(draw: Draw) -> Case:
     return _convolution(image(1, 1, draw.near(1080), draw.odd(1920)), (Values((1, 1, 5, 5), 0, 0.08, "filter"),))
 
 
-def causal_attention(draw: Draw) -> Case:
+def causal_attention(draw: Draw, batch: tuple[int, int] = (1, 12), tokens: int = 700, width: int = 64) -> Case:
     def program(xp, w, query, key, value):
         return xp.scaled_dot_product_attention(query, key, value, is_causal=True)
 
-    heads, tokens, width = 12, draw.odd(700), 64
-    results = heads * tokens * width
-    inputs = (Values((1, heads, tokens, width), -2, 2),) * 3
+    tokens = draw.odd(tokens)
+    results = math.prod(batch) * tokens * width
+    inputs = (Values((*batch, tokens, width), -2, 2),) * 3
     return Case(program, inputs, results, 2 * results * tokens, has_attention=True)

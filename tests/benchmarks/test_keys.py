@@ -3,7 +3,7 @@
 import pytest
 
 import benchmarks
-from benchmarks.workloads import WORKLOADS, draw_case
+from benchmarks.workloads import draw_case, rows_on
 from jitgrad.cpu.targets import host_target
 from jitgrad.engine import plain
 from jitgrad.engine.pipeline import Job
@@ -11,7 +11,7 @@ from jitgrad.settings import Options
 from jitgrad.tensor.tracing import trace_function
 
 
-@pytest.mark.parametrize("row", [row for row in WORKLOADS if draw_case(row, 0).kind != "eager"])
+@pytest.mark.parametrize("row", [row for row in rows_on("cpu") if draw_case(row, 0).kind != "eager"])
 def test_a_workload_has_a_key(row):
     function, updates, constants = trace_function(*benchmarks.load(row), {})
     assert plain.encode(Job(function, host_target(), Options(), updates, constants))

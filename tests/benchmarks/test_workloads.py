@@ -43,7 +43,7 @@ def test_operations_and_footprint_of_a_product():
 
 
 def test_selecting_rows_and_groups():
-    assert len(select(list(GROUPS))) == 26
+    assert len(select(list(GROUPS))) == 26 + 9
     assert select(["models", "softmax", "encoder"]) == ["softmax", "resnet18", "encoder"]
     with pytest.raises(ValueError, match="no workload or group is called 'sofmax'"):
         select(["sofmax"])
