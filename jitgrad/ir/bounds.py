@@ -109,6 +109,7 @@ _OF_NODE: dict[Ops, Callable[[UOp], Bounds | None]] = {
     **dict.fromkeys((Ops.PAD, Ops.SPREAD), lambda node: _hull(node.src[0].bounds, (0, 0))),
     Ops.SIZE: lambda node: (node.arg.low, node.arg.high),
     Ops.IOTA: lambda node: _below(node.shape[0]),
+    Ops.THREAD: lambda node: _below(node.arg),
     Ops.RANGE: lambda node: _below(node.src[0].vmax),
     Ops.VARIABLE: lambda node: node.arg.bounds,
     Ops.AFFINE: _affine,

@@ -122,6 +122,9 @@ class Ops(Enum):
     LOOP = auto()  # statement; see `tiles.Loop`
     BLOCK = auto()  # (*statements); a value among them is computed at that point
     AFTER = auto()  # (memory, *statements or variables); the version of the memory that they leave
+    THREAD = auto()  # arg: the threads in a GPU's block, each with its own tiles; the int64 number of this one
+    SHUFFLE = auto()  # (value, lane): the value as the thread numbered `lane % 32` in this one's warp has it
+    BARRIER = auto()  # statement, arg: its number; the block's threads wait for one another, and see what each stored
     PREFETCH = auto()  # statement; (memory, index), which may lie outside it
     RARELY = auto()  # WHERE, whose true side is computed only when some element needs it
 
@@ -130,6 +133,8 @@ class Ops(Enum):
     EXPONENT = auto()  # floor(log2(abs(x))), denormals included; -inf for a zero
     MANTISSA = auto()  # x scaled by a power of two to lie from 0.75 up to 1.5; 1 for a zero or inf, NaN below zero
     RSQRT_ESTIMATE = auto()  # float32; RSQRT within 2**-14, and with its special values
+    EXP2_ESTIMATE = auto()  # float32; 2**x within 2 ulp, with denormals taken and given as zeros
+    RECIPROCAL_ESTIMATE = auto()  # float32; 1 / x within an ulp, with denormals taken and given as zeros
     LOOKUP = auto()  # (int32 index,), arg: a tuple of float32 values; arg[index % len(arg)]
 
 

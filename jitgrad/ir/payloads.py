@@ -96,11 +96,11 @@ class WhileLoop:
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """`size` elements: a buffer of the program (or an argument of a kernel), or scratch that one thread owns."""
+    """`size` elements: a buffer of the program (or a kernel's argument), a CPU thread's own, or a GPU block's own."""
 
     number: int
     size: Index
-    space: Literal["global", "scratch"] = "global"
+    space: Literal["global", "scratch", "shared"] = "global"
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,9 +111,9 @@ class TensorMap:
     """
 
     memory: UOp
-    offset: Index
-    extents: tuple[Index, ...]
-    strides: tuple[Index, ...]
+    offset: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
 
@@ -124,6 +124,8 @@ class Write:
 
     accumulate: bool = False
     ordered: int = 0
+    atomic: Ops | None = None
+    """ADD or MAX, to combine each value with what is there in one step, at any time and in any order."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -251,11 +251,14 @@ class _Listing:
             yield self._loop(Loop.of(node))
         elif node.op is Ops.PREFETCH:
             self.add(f"prefetch {(yield self._element(node.src[0], node.src[1], TRUE))}")
+        elif node.op is Ops.BARRIER:
+            self.add("barrier")
         elif node.op is Ops.STORE:
             memory, index, value, mask = node.src[:4]
             yield self._open_ranges(node, node.arg.ordered)
             element, text = (yield self._element(memory, index, mask)), (yield self.value(value))
-            self.add(f"{element} {'+=' if node.arg.accumulate else '='} {text.text}")
+            sign = f"atomic {node.arg.atomic.name.lower()}=" if node.arg.atomic else "+" * node.arg.accumulate + "="
+            self.add(f"{element} {sign} {text.text}")
             self._close_ranges(node)
         else:
             yield self.value(node, named=True)
@@ -276,8 +279,9 @@ class _Listing:
 _STEMS: dict[Ops, Callable[[Any], str]] = {
     Ops.RANGE: lambda number: f"r{number}",
     Ops.SIZE: lambda size: size.name,
+    Ops.THREAD: lambda count: "thread",
     Ops.VARIABLE: lambda variable: variable.name,
-    Ops.MEMORY: lambda memory: f"{'scratch' if memory.space == 'scratch' else 'm'}{memory.number}",
+    Ops.MEMORY: lambda memory: f"{'m' if memory.space == 'global' else memory.space}{memory.number}",
 }
 
 
@@ -296,7 +300,8 @@ def format_tiles(kernel: TileKernel) -> str:
     """The memories, then the statements of one task. A named value stands where it is first needed."""
     nodes = kernel.body.toposort()
     listing = _Listing(nodes, free_variables(nodes).__getitem__, hoists=False)
-    listing.open(f"for {listing.label(kernel.task)} in parallel({kernel.tasks}):", kernel.task)
+    threads = f", threads={kernel.threads}" * (kernel.threads > 1)
+    listing.open(f"for {listing.label(kernel.task)} in parallel({kernel.tasks}{threads}):", kernel.task)
     run_steps(listing.statement(kernel.body))
     header = f"kernel {kernel.name}({_listed(map(listing.label, kernel.arguments))}):"
     return "\n".join([header, *_indented([*listing.blocks[0].lines, *listing.close()])])

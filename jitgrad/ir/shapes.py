@@ -42,7 +42,7 @@ SHAPE_RULES: dict[Ops, Callable[[tuple[UOp, ...], Any], Shape]] = {
     **dict.fromkeys((Ops.BUFFER, Ops.PARAM, Ops.COMPOSITE, Ops.VARIABLE), lambda src, arg: arg.shape),
     **dict.fromkeys((Ops.IOTA, Ops.RESHAPE, Ops.EXPAND), lambda src, arg: arg),
     **dict.fromkeys(
-        (Ops.FLIP, Ops.CUMULATIVE, Ops.SCATTER, Ops.CHECK, Ops.STORED, Ops.LEAF, Ops.DETACH),
+        (Ops.FLIP, Ops.CUMULATIVE, Ops.SCATTER, Ops.CHECK, Ops.STORED, Ops.LEAF, Ops.DETACH, Ops.SHUFFLE),
         lambda src, arg: src[0].shape,
     ),
     **dict.fromkeys((Ops.SHRINK, Ops.PAD), lambda src, arg: tuple(span.extent for span in arg)),

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 from jitgrad.ir import dtypes
 from jitgrad.ir.opcodes import Ops
-from jitgrad.ir.payloads import Index
+from jitgrad.ir.payloads import Index, TensorMap
 from jitgrad.ir.uop import UOp
+
+WARP = 32
+"""The threads of a GPU's block that run each instruction together."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class TileKernel:
     """`body` runs once for each value of the variable `task` below `tasks`, in any order and on any thread.
 
     `arguments` are its global MEMORY nodes and then its SIZE nodes. Scratch holds nothing when a task begins.
+    On a GPU a task is a block of `threads`, which all run `body`.
     """
 
     name: str
@@ -48,3 +52,6 @@ class TileKernel:
     task: UOp
     tasks: Index
     body: UOp
+    threads: int = 1
+    maps: tuple[TensorMap, ...] = ()
+    """Views of some of the arguments, which the kernel takes after them."""

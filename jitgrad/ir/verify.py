@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from jitgrad.errors import CompilerError
 from jitgrad.ir import dtypes
 from jitgrad.ir.affine import Affine, upper
+from jitgrad.ir.blocks import limit_faults, meeting_faults
 from jitgrad.ir.opcodes import COMPARISONS, ELEMENTWISE, GRAPH_OPS, MATHS, MOVEMENT, SCHEDULE_OPS, TILE_OPS, Ops
 from jitgrad.ir.payloads import (
     Composite,
@@ -26,6 +27,7 @@ from jitgrad.ir.payloads import (
 )
 from jitgrad.ir.printer import format_type
 from jitgrad.ir.shapes import element_count, with_extent
+from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import Loop, TileKernel
 from jitgrad.ir.uop import UOp, toposort
 from jitgrad.ir.variables import free_variables
@@ -43,7 +45,7 @@ def _require(condition: object, rule: str) -> None:
 _FLOATS, _INTEGERS = ("float",), ("int", "uint")
 _NUMBERS, _BITS = _FLOATS + _INTEGERS, ("bool", *_INTEGERS)
 _VALUES, _VOID = ("bool", *_NUMBERS), ("void",)
-_STATEMENTS = (Ops.STORE, Ops.PREFETCH, Ops.LOOP, Ops.BLOCK)
+_STATEMENTS = (Ops.STORE, Ops.PREFETCH, Ops.BARRIER, Ops.LOOP, Ops.BLOCK)
 _MEMORIES = (Ops.MEMORY, Ops.AFTER)
 
 
@@ -67,6 +69,7 @@ _UNIFORM: dict[Ops, _Form] = {
     Ops.NOT: _Form(1, _BITS),
     Ops.FMA: _Form(3, _FLOATS),
     **dict.fromkeys((Ops.EXPONENT, Ops.MANTISSA, Ops.RSQRT_ESTIMATE), _Form(1, _FLOATS)),
+    **dict.fromkeys((Ops.EXP2_ESTIMATE, Ops.RECIPROCAL_ESTIMATE), _Form(1, _FLOATS)),
 }
 """The elementwise operations whose sources and result all have one dtype."""
 
@@ -78,7 +81,7 @@ _FORMS: dict[Ops, _Form] = {
     **dict.fromkeys((Ops.RESHAPE, Ops.PERMUTE, Ops.EXPAND, Ops.SHRINK, Ops.PAD, Ops.FLIP), _Form(1, payload=tuple)),
     **dict.fromkeys((Ops.WINDOW, Ops.SPREAD), _Form(1, payload=Window)),
     **dict.fromkeys((Ops.REDUCE, Ops.CUMULATIVE), _Form(1, payload=Reduction)),
-    **dict.fromkeys((Ops.IDIV, Ops.IMOD), _Form(2)),
+    **dict.fromkeys((Ops.IDIV, Ops.IMOD, Ops.SHUFFLE), _Form(2)),
     **dict.fromkeys((Ops.SINK, Ops.BLOCK), _Form(0, _VOID, or_more=True)),
     **dict.fromkeys((Ops.GATHER, Ops.AFTER), _Form(1, or_more=True)),
     **dict.fromkeys((Ops.CONST, Ops.BUFFER), _Form(0, payload=object)),
@@ -95,6 +98,8 @@ _FORMS: dict[Ops, _Form] = {
     Ops.LEAF: _Form(1, payload=object),
     Ops.STORED: _Form(1, payload=str),
     Ops.PREFETCH: _Form(2, _VOID),
+    Ops.THREAD: _Form(0, _INTEGERS, int),
+    Ops.BARRIER: _Form(0, _VOID, int),
     Ops.AFFINE: _Form(1, payload=tuple, or_more=True),
     Ops.MEMORY: _Form(0, payload=Memory),
     Ops.STORE: _Form(4, _VOID, Write, or_more=True),
@@ -299,7 +304,7 @@ _EVERY_LEVEL: list[tuple[Iterable[Ops], _Rule]] = [
     (Ops, _form),
     (_UNIFORM, lambda node: _same_dtype(node, *node.src)),
     (COMPARISONS, lambda node: _same_dtype(*node.src)),
-    ((*MOVEMENT, Ops.CHECK, Ops.STORED, Ops.LEAF, Ops.DETACH), lambda node: _same_dtype(node, node.src[0])),
+    ((*MOVEMENT, Ops.CHECK, Ops.STORED, Ops.LEAF, Ops.DETACH, Ops.SHUFFLE), lambda n: _same_dtype(n, n.src[0])),
     ((Ops.SIZE, Ops.IOTA, Ops.RANGE, Ops.IDIV, Ops.IMOD), lambda node: _indices(node, *node.src)),
     ((Ops.WHERE, Ops.RARELY), _select),
     ((Ops.BITCAST,), lambda node: _require(node.dtype.bits == node.src[0].dtype.bits, "changes the size of elements")),
@@ -322,6 +327,7 @@ _EVERY_LEVEL: list[tuple[Iterable[Ops], _Rule]] = [
     ((Ops.STORE, Ops.FOLD, Ops.SCAN), _binder),
     ((Ops.LOOP,), _loop),
     ((Ops.AFTER,), _after),
+    ((Ops.SHUFFLE,), lambda node: _require(_types(node.src[1:]) == [(dtypes.int64, ())], "needs a lone int64 lane")),
 ]
 
 
@@ -378,7 +384,8 @@ def verify_kernel(sink: UOp) -> None:
         raise _SCHEDULE.error(f"no FOLD or STORE binds range {min(free.arg for free in sink.ranges)}")
 
 
-def verify_tiles(kernel: TileKernel) -> None:
+def verify_tiles(kernel: TileKernel, target: Target | None = None) -> None:
+    """With a target, also check that the kernel fits its limits."""
     nodes = kernel.body.toposort()
     _TILE.verify(nodes)
     if kernel.body.op not in _STATEMENTS:
@@ -389,3 +396,5 @@ def verify_tiles(kernel: TileKernel) -> None:
         from_outside = node.op is Ops.SIZE or (node.op is Ops.MEMORY and node.arg.space == "global")
         if from_outside and node not in kernel.arguments:
             raise _TILE.error(f"{_describe(node)} is not among the arguments")
+    for fault in chain(meeting_faults(kernel, nodes), limit_faults(kernel, nodes, target) if target else ()):
+        raise _TILE.error(fault)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from jitgrad.ir import DType, UOp, dtypes
 from jitgrad.llvm.indices import index_value, mask_constant, parts_of, row_addresses, shape_of
 from jitgrad.llvm.text import Code, constant, suffix_of, type_of
+from jitgrad.llvm.threads import load_rows, store_rows
 from jitgrad.llvm.values import Scopes, Shape, Value, lanes_of
 
 MAX_SHUFFLED_STEP = 4
@@ -127,25 +128,35 @@ def _rows(scopes: Scopes, node: UOp, mask: Value, shape: Shape, least_depth: int
     return (_Row(code, dtype, lanes, a, step, m, f) for a, m, f in zip(addresses, masks, flags, strict=True)), depth
 
 
-def emit_load(scopes: Scopes, node: UOp, mask: Value, shape: Shape) -> Value:
+def _load_vectors(scopes: Scopes, node: UOp, mask: Value, shape: Shape) -> Value:
     rows, depth = _rows(scopes, node, mask, shape, scopes.guard_depth)
     values = []
     for row in rows:  # the rows of a stencil's tile share most of their loads
         if (key := (node.src[0], row.address, row.step, row.mask, row.lanes, depth)) not in scopes.known:
             scopes.remember(key, Value([row.load()], (), depth))
         values.append(scopes.known[key].rows[0])
-    if node.dtype is dtypes.bool:
-        kind = type_of(dtypes.uint8, lanes_of(shape))
-        values = [scopes.code(depth).value(f"icmp ne {kind} {value}, zeroinitializer") for value in values]
     return Value(values, shape, depth)
+
+
+def emit_load(scopes: Scopes, node: UOp, mask: Value, shape: Shape) -> Value:
+    stored = _stored_as(node.dtype)
+    on_gpu = scopes.target.is_gpu
+    loaded = load_rows(scopes, node, stored, mask, shape) if on_gpu else _load_vectors(scopes, node, mask, shape)
+    if stored is node.dtype:
+        return loaded
+    code, kind = scopes.code(loaded.depth), type_of(stored, lanes_of(shape))
+    return replace(loaded, rows=[code.value(f"icmp ne {kind} {row}, zeroinitializer") for row in loaded.rows])
 
 
 def emit_store(scopes: Scopes, node: UOp, value: Value, mask: Value, shape: Shape) -> None:
     dtype, lanes = node.src[0].dtype, lanes_of(shape)
     values = scopes.spread(value, dtype, shape)
+    if dtype is dtypes.bool:
+        code = scopes.code(scopes.depth)
+        values = [code.value(f"zext {type_of(dtype, lanes)} {row} to {type_of(dtypes.uint8, lanes)}") for row in values]
+    if scopes.target.is_gpu:
+        return store_rows(scopes, node, _stored_as(dtype), values, mask, shape)
     for row, each in zip(_rows(scopes, node, mask, shape, scopes.depth)[0], values, strict=True):
-        if dtype is dtypes.bool:
-            each = row.code.value(f"zext {type_of(dtype, lanes)} {each} to {type_of(dtypes.uint8, lanes)}")
         if dtype.itemsize < 4 and lanes > 1 and not (row.always or row.never) and "avx512f" in scopes.target.features:
             # LLVM 22 writes four bytes for a truncating store whose mask it knows to be one lane. This hides the mask.
             unknown = scopes.splat(scopes.once("icmp slt i64 %first, %end", 0), dtypes.bool, lanes, 0)

@@ -186,7 +186,7 @@ def _divide(lanes: _Lanes, node: UOp, a: str, b: str) -> str:
 
 def _floored_quotient(lanes: _Lanes, a: str, b: str, negative_a: bool, negative_b: bool) -> str:
     """`a // b` where it cannot trap, given which of the two may be negative."""
-    if lanes.count > 1 and lanes.dtype.bits <= 32 and not _is_constant(b):
+    if lanes.count > 1 and lanes.dtype.bits <= 32 and not _is_constant(b) and not lanes.target.is_gpu:
         # Vectors divide only as floats. With bits to spare, rounding never carries a quotient up to an integer.
         real = lanes.of(dtypes.float64 if lanes.dtype.bits == 32 else dtypes.float32)
         sign = "s" if lanes.dtype.kind == "int" else "u"
@@ -237,9 +237,10 @@ def _float_to_integer(lanes: _Lanes, result: DType, value: str) -> str:
 
 
 def _cast_half(lanes: _Lanes, result: DType, value: str) -> str:
-    if {lanes.dtype, result} != {dtypes.float16, dtypes.float32}:
+    if {lanes.dtype, result} not in ({dtypes.float16, dtypes.float32}, {dtypes.bfloat16, dtypes.float32}):
         raise CompilerError(f"CAST from {lanes.dtype} to {result} has no instruction: expand_maths must replace it")
-    half = "half" if lanes.count == 1 else f"<{lanes.count} x half>"
+    element = "half" if dtypes.float16 in (lanes.dtype, result) else "bfloat"
+    half = element if lanes.count == 1 else f"<{lanes.count} x {element}>"
     first, second = ("bitcast", "fpext") if result is dtypes.float32 else ("fptrunc", "bitcast")
     middle = lanes.code.value(f"{first} {lanes.type} {value} to {half}")
     return lanes.code.value(f"{second} {half} {middle} to {type_of(result, lanes.count)}")
@@ -286,6 +287,26 @@ def _avx512(name: str, control: str = "", rounding: str = ", i32 4") -> _Row:
         return register.code.value(f"call {register.type} @{callee}({arguments}{control}{mask}{rounding})")
 
     return lambda lanes, node, *operands: _by_register(lanes, 512 // lanes.dtype.bits, node.dtype, operands, emit)
+
+
+def _nvptx(name: str) -> _Row:
+    """An instruction of NVIDIA's, lane by lane."""
+
+    def row(lanes: _Lanes, node: UOp, value: str) -> str:
+        call = f"call float @llvm.nvvm.{name}(float {{}})".format
+        if lanes.count == 1:
+            return lanes.code.value(call(value))
+        result = "poison"
+        for lane in range(lanes.count):
+            each = lanes.code.value(call(lanes.code.value(f"extractelement {lanes.type} {value}, i32 {lane}")))
+            result = lanes.code.value(f"insertelement {lanes.type} {result}, float {each}, i32 {lane}")
+        return result
+
+    return row
+
+
+def _by_device(cpu: _Row, gpu: _Row) -> _Row:
+    return lambda lanes, node, *operands: (gpu if lanes.target.is_gpu else cpu)(lanes, node, *operands)
 
 
 _PERMUTES = {
@@ -343,6 +364,8 @@ _TABLE: dict[Ops, _Row] = {
     Ops.SCALE: _avx512("mask.scalef"),
     Ops.EXPONENT: _avx512("mask.getexp"),
     Ops.MANTISSA: _avx512("mask.getmant", control="i32 15, "),  # from 3/4 to 3/2, positive, NaN for a negative
-    Ops.RSQRT_ESTIMATE: _avx512("rsqrt14", rounding=""),
+    Ops.RSQRT_ESTIMATE: _by_device(_avx512("rsqrt14", rounding=""), _nvptx("rsqrt.approx.f")),
+    Ops.EXP2_ESTIMATE: _nvptx("ex2.approx.ftz.f32"),
+    Ops.RECIPROCAL_ESTIMATE: _nvptx("rcp.approx.ftz.f"),
     Ops.LOOKUP: _lookup,
 }

@@ -12,11 +12,13 @@ from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import Loop, TileKernel
 from jitgrad.llvm import indices
-from jitgrad.llvm.accesses import SPARE, ZEROS, ZEROS_BYTES, emit_load, emit_prefetch, emit_store
+from jitgrad.llvm.accesses import emit_load, emit_prefetch, emit_store
 from jitgrad.llvm.arithmetic import emit_elementwise
+from jitgrad.llvm.frames import cpu_frame, gpu_frame
 from jitgrad.llvm.indices import shape_of
 from jitgrad.llvm.lanes import emit_cumulative, emit_permute, emit_reduce, sums_products
 from jitgrad.llvm.text import constant, type_of
+from jitgrad.llvm.threads import BARRIER, emit_shuffle
 from jitgrad.llvm.values import Scopes, Value, lanes_of, row_count
 
 
@@ -25,24 +27,21 @@ class Emitted:
     symbol: str
     text: str
     scratch_bytes: int
+    """A CPU thread's scratch, or a GPU block's shared memory."""
+    threads: int = 1
 
 
 def emit_kernel(kernel: TileKernel, symbol: str, target: Target) -> Emitted:
-    """The function is `void (ptr arguments, i64 first_task, i64 end_task, ptr scratch)`."""
+    """See `frames.py` for the function's signature."""
     emitter = Emitter(target)
-    code = emitter.scopes.code(0)
-    code.effect(f"{SPARE} = alloca i64, align 8")
-    code.effect(f"{ZEROS} = getelementptr i8, ptr @{symbol}.zeros, i64 0")
-    for place, argument in enumerate(kernel.arguments):
-        slot = code.value(f"getelementptr i64, ptr %arguments, i64 {place}")
-        word = code.value(f"load {'ptr' if argument.op is Ops.MEMORY else 'i64'}, ptr {slot}, align 8")
-        emitter.scopes.remember(argument, Value([word], ()))
-    emitter.repeat(Loop((), (), (), kernel.task, kernel.task, kernel.task, kernel.body), "%first", "%end")
-    zeros = f"@{symbol}.zeros = private unnamed_addr constant [{ZEROS_BYTES} x i8] zeroinitializer, align 64"
-    head = f"define void @{symbol}(ptr %arguments, i64 %first, i64 %end, ptr noalias align 64 %scratch) nounwind {{"
-    return Emitted(
-        symbol, "\n".join([zeros, head, *emitter.scopes.close(), "  ret void", "}\n"]), emitter.scratch_bytes
-    )
+    if target.is_gpu:
+        frame = gpu_frame(kernel, symbol, emitter.scopes)
+        emitter.run(kernel.body)
+    else:
+        frame = cpu_frame(kernel, symbol, emitter.scopes)
+        emitter.repeat(Loop((), (), (), kernel.task, kernel.task, kernel.task, kernel.body), "%first", "%end")
+    text = "\n".join([*frame.head, *emitter.scopes.close(), "  ret void", "}\n"])
+    return Emitted(symbol, text, frame.shared_bytes or emitter.scratch_bytes, kernel.threads)
 
 
 class Emitter:
@@ -58,6 +57,9 @@ class Emitter:
                 self._loop(statement)
             elif statement.op is Ops.STORE:
                 self._store(statement)
+            elif statement.op is Ops.BARRIER:
+                self.scopes.code(self.scopes.depth).effect(BARRIER)
+                self.scopes.remember(statement, Value([], (), self.scopes.depth))
             elif statement.op is Ops.PREFETCH:
                 self.values([statement.src[0], *indices.atoms_needed(statement.src[1])])
                 emit_prefetch(self.scopes, statement)
@@ -176,6 +178,8 @@ class Emitter:
             return self._elementwise(node, sources)
         if op in (Ops.IDIV, Ops.IMOD):
             return indices.divided(scopes, node, *sources)
+        if op is Ops.SHUFFLE:
+            return emit_shuffle(scopes, node, *sources)
         if op is Ops.REDUCE:
             return emit_reduce(scopes, node, sources)
         if op in (Ops.CUMULATIVE, Ops.PERMUTE):

@@ -125,7 +125,8 @@ def nonnegative_value(scopes: Scopes, node: UOp) -> Value:
         return Value(list(map(mask_constant, flags)), parts.shape)
     base, dtype = _sum(scopes, parts.terms), INDEX
     depth = scopes.place(base)
-    if lanes > 1 and parts.is_regular and max(map(abs, parts.offsets)) + abs(parts.lane_step) * lanes < 2**30:
+    narrows = lanes > 1 or (scopes.target.is_gpu and max(-node.vmin, node.vmax) < 2**30)
+    if narrows and parts.is_regular and max(map(abs, parts.offsets)) + abs(parts.lane_step) * lanes < 2**30:
         if max(-node.vmin, node.vmax) >= 2**30:
             clamped = [scopes.once(f"call i64 @llvm.smin.i64(i64 {row}, i64 {2**30})", depth) for row in base.rows]
             clamped = [scopes.once(f"call i64 @llvm.smax.i64(i64 {row}, i64 {-(2**30)})", depth) for row in clamped]
@@ -154,8 +155,8 @@ def divided(scopes: Scopes, node: UOp, dividend: Value, divisor: Value) -> Value
 
 
 def _quotient(scopes: Scopes, dividend: Value, divisor: Value, small: bool) -> Value:
-    """Vectors have a wide multiplication, and so a fast division by a constant, only for 32 bits."""
-    if not small or dividend.lanes == 1 or divisor.shape:
+    """Vectors have a wide multiplication, and so a fast division by a constant, only for 32 bits. So has a GPU."""
+    if not small or (dividend.lanes == 1 and not scopes.target.is_gpu) or divisor.shape:
         return _binary(scopes, "udiv", dividend, divisor)
     depth, narrow = scopes.place(dividend, divisor), type_of(dtypes.int32, dividend.lanes)
     sides = (

@@ -132,7 +132,7 @@ class Scopes:
         level = self.levels.pop()
         for key in level.names:
             self.known.pop(key, None)
-        return _loads_last(level.code.lines)
+        return level.code.lines if self.target.is_gpu else _loads_last(level.code.lines)
 
     def label(self, hint: str) -> str:
         return f"{hint}{next(self.numbers)}"

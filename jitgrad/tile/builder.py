@@ -67,11 +67,15 @@ def select(condition: UOp, if_true: UOp, if_false: UOp) -> UOp:
 
 
 class Builder:
-    def __init__(self, task: UOp) -> None:
+    def __init__(self, task: UOp, threads: int = 1) -> None:
+        self.threads = threads
+        self.thread: Index = index_of(UOp(Ops.THREAD, dtypes.int64, (), threads)) if threads > 1 else 0
+        """The number of this thread in a GPU's block."""
         self._blocks: list[list[UOp]] = [[]]
         self._counters = [task]
         self._last_writes: dict[UOp, UOp] = {}
-        self._scratches = 0
+        self._scratches = self._barriers = 0
+        self._shared: list[UOp] = []
 
     def finish(self) -> UOp:
         return UOp(Ops.BLOCK, dtypes.void, self._blocks.pop())
@@ -80,26 +84,48 @@ class Builder:
         self._scratches += 1
         return UOp(Ops.MEMORY, dtype, (), Memory(self._scratches - 1, size, "scratch"))
 
+    def shared(self, dtype: DType, size: int) -> UOp:
+        """Memory for the threads of a block. What one of them stores, another may load after a barrier."""
+        self._shared.append(UOp(Ops.MEMORY, dtype, (), Memory(len(self._shared), size, "shared")))
+        return self._shared[-1]
+
+    def barrier(self) -> None:
+        self._barriers += 1
+        self._blocks[-1].append(UOp(Ops.BARRIER, dtypes.void, (), self._barriers))
+        self._last_writes.update(dict.fromkeys(self._shared, self._blocks[-1][-1]))
+
+    @property
+    def in_loop(self) -> bool:
+        return len(self._blocks) > 1
+
     def compute(self, values: Iterable[UOp]) -> None:
         """Compute values here, ahead of stores that would change what they read."""
         self._blocks[-1] += values
 
     def load(self, memory: UOp, index: Index, mask: UOp = TRUE, again: bool = False) -> UOp:
-        """With `again`, the load sees what earlier passes of the loops around it stored."""
+        """With `again`, the load sees what earlier passes of the loops around it stored.
+
+        A load from shared memory always does, and it runs here and not at its first use, which may be past a barrier.
+        """
         if mask is FALSE:
             return UOp.const(memory.dtype, 0)
+        is_shared = memory.arg.space == "shared"
+        again = again or is_shared
         written = [self._last_writes[memory]] if memory in self._last_writes else []
         after = (written if again or memory.arg.space == "scratch" else []) + (self._counters if again else [])
         version = UOp(Ops.AFTER, memory.dtype, (memory, *after)) if after else memory
         index, mask, swap = _along_memory(index, mask)
-        return swap(UOp(Ops.LOAD, memory.dtype, (version, node_of(index), mask)))
+        node = UOp(Ops.LOAD, memory.dtype, (version, node_of(index), mask))
+        self.compute([node] * is_shared)
+        return swap(node)
 
-    def store(self, memory: UOp, index: Index, value: UOp, mask: UOp = TRUE) -> None:
+    def store(self, memory: UOp, index: Index, value: UOp, mask: UOp = TRUE, atomic: Ops | None = None) -> None:
         if mask is not FALSE:
             shape = shape_of(index, value, mask)
             turned, mask, swap = _along_memory(index, mask)
             value = value if turned is index else swap(expand(value, shape))
-            self._last_writes[memory] = UOp(Ops.STORE, dtypes.void, (memory, node_of(turned), value, mask), Write())
+            how = Write(atomic=atomic)
+            self._last_writes[memory] = UOp(Ops.STORE, dtypes.void, (memory, node_of(turned), value, mask), how)
             self._blocks[-1].append(self._last_writes[memory])
 
     def prefetch(self, memory: UOp, index: Index) -> None:

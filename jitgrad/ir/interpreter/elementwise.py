@@ -38,6 +38,10 @@ def _mantissa(x: Array) -> Any:
     return np.where(x < 0, np.nan, np.where(mantissa < 0.75, 2 * mantissa, mantissa))
 
 
+def _flushed(x: Array) -> Any:
+    return np.where(abs(x) < np.finfo(np.float32).smallest_normal, x * 0, x)
+
+
 OF_OPERANDS: dict[Ops, Callable[..., Any]] = {
     Ops.NEG: np.negative,
     Ops.NOT: np.invert,
@@ -97,6 +101,8 @@ OF_OPERANDS: dict[Ops, Callable[..., Any]] = {
     Ops.EXPONENT: _exponent,
     Ops.MANTISSA: _mantissa,
     Ops.RSQRT_ESTIMATE: lambda x: 1 / np.sqrt(x),
+    Ops.EXP2_ESTIMATE: lambda x: _flushed(np.exp2(widened(x))),
+    Ops.RECIPROCAL_ESTIMATE: lambda x: _flushed(1 / _flushed(x)),
 }
 """Functions of the operands alone. The result is then rounded to the node's dtype. Maths functions get float64."""
 

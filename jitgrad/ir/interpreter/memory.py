@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from jitgrad.errors import CompilerError
 from jitgrad.ir.interpreter.arrays import Sizes, extent_of, scattered
+from jitgrad.ir.interpreter.elementwise import OF_OPERANDS
 from jitgrad.ir.interpreter.numbers import Array, from_storage, to_storage
 from jitgrad.ir.opcodes import Ops
 from jitgrad.ir.uop import UOp
 
 
 class CheckedMemory:
-    """The caller's array for global memory, where bfloat16 may be float32 or bits; a new one for scratch."""
+    """The caller's array for global memory, where bfloat16 may be float32 or bits; a new one for any other."""
 
     def __init__(self, node: UOp, given: Mapping[UOp, Array], sizes: Sizes) -> None:
         self.dtype = node.dtype
         self.name = f"{node.arg.space} memory {node.arg.number}"
         size = extent_of(node.arg.size, sizes)
-        scratch = node.arg.space == "scratch"
+        scratch = node.arg.space != "global"
         if not scratch and (node not in given or given[node].ndim != 1 or len(given[node]) < size):
             raise ValueError(f"{self.name} needs a flat array of {size} elements")
         self.elements = np.zeros(size, node.dtype.storage) if scratch else given[node][:size]
@@ -46,6 +48,13 @@ class CheckedMemory:
         if self.written is not None:
             self.written[places] = True
 
+    def combine(self, op: Ops, index: Array, value: Array, mask: Array) -> None:
+        """An atomic write."""
+        index, value, mask = np.broadcast_arrays(index, value, mask)
+        self._read(index[mask])
+        ufunc: Any = OF_OPERANDS[op]
+        ufunc.at(self.elements, index[mask], value[mask])
+
     def _read(self, places: Array) -> Array:
         self._check_bounds("load", places)
         if self.written is not None and not (written := self.written[places]).all():
@@ -58,6 +67,29 @@ class CheckedMemory:
             raise CompilerError(
                 f"a {access} at {places[outside].flat[0]} is outside the {len(self.elements)} elements of {self.name}"
             )
+
+
+class Traffic:
+    """Which thread has read, and which has written, each element of a shared memory since the last barrier."""
+
+    NONE, SEVERAL = -1, -2
+
+    def __init__(self, memory: CheckedMemory) -> None:
+        self.name = memory.name
+        self.readers, self.writers = (np.full(len(memory.elements), self.NONE) for _ in range(2))
+
+    def clear(self) -> None:
+        self.readers[:] = self.writers[:] = self.NONE
+
+    def note(self, thread: Array, index: Array, mask: Array, writes: bool) -> None:
+        thread, index, mask = np.broadcast_arrays(thread, index, mask)
+        threads, places, users = thread[mask], index[mask], self.writers if writes else self.readers
+        earlier = users[places]
+        users[places] = threads
+        users[places[(users[places] != threads) | ((earlier != self.NONE) & (earlier != threads))]] = self.SEVERAL
+        for others in (self.writers, self.readers) if writes else (self.writers,):
+            if (races := (others[places] != self.NONE) & (others[places] != threads)).any():
+                raise CompilerError(f"threads race for element {places[races][0]} of {self.name}: it needs a barrier")
 
 
 def open_memories(nodes: list[UOp], given: Mapping[UOp, Array], sizes: Sizes) -> dict[UOp, CheckedMemory]:

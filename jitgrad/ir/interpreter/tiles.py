@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from jitgrad.errors import CompilerError
-from jitgrad.ir.interpreter.arrays import Sizes, compute, extent_of
-from jitgrad.ir.interpreter.memory import open_memories
+from jitgrad.ir.interpreter.arrays import Sizes, extent_of
+from jitgrad.ir.interpreter.memory import Traffic, open_memories
 from jitgrad.ir.interpreter.numbers import Array
+from jitgrad.ir.interpreter.threads import Threads
 from jitgrad.ir.opcodes import Ops
 from jitgrad.ir.tiles import Loop, TileKernel
 from jitgrad.ir.uop import UOp
@@ -25,6 +26,11 @@ class _Machine:
         self.kernel = kernel
         self.sizes = sizes
         self.memories = open_memories(nodes, memory, sizes)
+        self.threads = Threads(kernel.threads, max(len(node.shape) for node in nodes))
+        self.active: Array = np.asarray(True)
+        """Which threads are running the present statement."""
+        shared = [self.memories[node] for node in nodes if node.op is Ops.MEMORY and node.arg.space == "shared"]
+        self.traffic = {memory: Traffic(memory) for memory in shared}
         self.values: dict[UOp, Array] = {}
         self.results: dict[UOp, list[Array]] = {}
         self.operands = {node: () if node.op is Ops.RESULT else node.src[node.op is Ops.LOAD :] for node in nodes}
@@ -39,6 +45,7 @@ class _Machine:
                 memory.written[:] = False
         self.values = {self.kernel.task: np.asarray(number, np.int64)}
         self.results.clear()
+        self._meet()
         running: list[Iterator[UOp]] = [iter((self.kernel.body,))]
         while running:
             if (statement := next(running[-1], None)) is None:
@@ -48,11 +55,31 @@ class _Machine:
             elif statement.op is Ops.LOOP:
                 running.append(self._passes(statement))
             elif statement.op is Ops.STORE:
-                index, value, mask = map(self._value, statement.src[1:4])
-                accumulate = statement.arg is not None and statement.arg.accumulate
-                self.memories[statement.src[0]].store(index, value, mask, accumulate)
+                self._store(statement)
+            elif statement.op is Ops.BARRIER:
+                self._meet()
             elif statement.op is not Ops.PREFETCH and statement not in self.memories:
                 self._value(statement)
+
+    def _meet(self) -> None:
+        for traffic in self.traffic.values():
+            traffic.clear()
+
+    def _store(self, node: UOp) -> None:
+        memory, (index, value, mask) = self.memories[node.src[0]], map(self._value, node.src[1:4])
+        mask = mask & self.active
+        if node.arg is not None and node.arg.atomic:
+            return memory.combine(node.arg.atomic, index, value, mask & (self.threads.numbers >= 0))
+        memory.store(index, value, mask, node.arg is not None and node.arg.accumulate)
+        if memory in self.traffic:
+            self.traffic[memory].note(self.threads.numbers, index, mask, writes=True)
+
+    def _load(self, node: UOp, index: Array, mask: Array) -> Array:
+        memory, mask = self.memories[node.src[0]], mask & self.active
+        value = memory.load(index, mask)
+        if memory in self.traffic:
+            self.traffic[memory].note(self.threads.numbers, index, mask, writes=False)
+        return value
 
     def _passes(self, node: UOp) -> Iterator[UOp]:
         """The loop's body once for each pass, with the variables set for it."""
@@ -60,12 +87,20 @@ class _Machine:
         variables = (loop.counter, *loop.carried)
         stale = {dependent for variable in variables for dependent in self.dependents[variable]}
         state = [self._value(initial) for initial in loop.initial]
-        for step in range(int(self._value(loop.start)), int(self._value(loop.stop))):
-            self.values.update(zip(variables, (np.asarray(step, np.int64), *state), strict=True))
+        start, stop, around = self._value(loop.start), self._value(loop.stop), self.active
+        diverges = self.threads.differ_in(start) or self.threads.differ_in(stop)
+        known = set(self.values) if diverges else None
+        for step in range(int(np.max(np.where(around, stop - start, 0)))):
+            self.active = around & (start + step < stop) if diverges else around
+            self.values.update(zip(variables, (np.asarray(start + step), *state), strict=True))
             yield loop.body
-            state = [self._value(following) for following in loop.following]
+            following = [self._value(each) for each in loop.following]
+            pairs = zip(following, state, strict=True)
+            state = [np.where(self.active, new, old) for new, old in pairs] if diverges else following
             self._forget(stale)
-        self.results[node] = state
+        if known is not None:  # the threads that sat out have not loaded them
+            self._forget(self.values.keys() - known)
+        self.active, self.results[node] = around, state
 
     def _forget(self, nodes: Iterable[UOp]) -> None:
         for node in nodes:
@@ -84,11 +119,11 @@ class _Machine:
 
     def _compute(self, node: UOp, operands: list[Array]) -> Array:
         if node.op is Ops.LOAD:
-            return self.memories[node.src[0]].load(*operands)
+            return self._load(node, *operands)
         if node.op is Ops.VARIABLE:
             raise CompilerError(f"variable {node.arg.name} is used outside its loop")
         if node.op is not Ops.RESULT:
-            return compute(node, operands, self.sizes)
+            return self.threads.compute(node, operands, self.sizes)
         if node.src[0] not in self.results:
             raise CompilerError("a RESULT is read before its loop has run")
         result: Array = self.results[node.src[0]][node.arg]

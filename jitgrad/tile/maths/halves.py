@@ -1,6 +1,6 @@
 """Conversions between the 16-bit floats and every other dtype, each with a single rounding.
 
-They are integer code, apart from float16 to and from float32 on targets that have an instruction for it.
+They are integer code, apart from those to and from float32 on targets that have an instruction for it.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from jitgrad.ir.target import Target
 from jitgrad.tile.maths.floats import binade, bits_of, bits_of_power
 
 _FLOAT16_FEATURES = frozenset({"f16c", "fp-armv8"})
+_BFLOAT16_CAPABILITY = 80
 
 _DROPPED_BITS = float32.fraction_bits - float16.fraction_bits
 _BIAS_GAP = float32.max_exponent - float16.max_exponent
@@ -29,13 +30,19 @@ def convert(x: UOp, dtype: DType, target: Target) -> UOp:
     return _narrow(_sticky_float32(x), dtype, target) if dtype in HALVES else x.cast(dtype)
 
 
+def _has_instructions(dtype: DType, target: Target) -> bool:
+    if dtype is bfloat16:
+        return target.capability >= _BFLOAT16_CAPABILITY
+    return target.is_gpu or bool(_FLOAT16_FEATURES & target.features)
+
+
 def _widen(x: UOp, target: Target) -> UOp:
     if x.op is Ops.CONST:
         return UOp.const(float32, x.arg)
     bits = x.bitcast(uint16).cast(uint32)
     if x.dtype is bfloat16:
         return (bits << 16).bitcast(float32)
-    if _FLOAT16_FEATURES & target.features:
+    if _has_instructions(x.dtype, target):
         return x.cast(float32)
     unsigned = bits & (_FLOAT16_SIGN - 1)
     moved = unsigned << _DROPPED_BITS
@@ -45,11 +52,11 @@ def _widen(x: UOp, target: Target) -> UOp:
 
 
 def _narrow(x: UOp, dtype: DType, target: Target) -> UOp:
+    if _has_instructions(dtype, target):
+        return x.cast(dtype)
     bits = x.bitcast(uint32)
     if dtype is bfloat16:
         rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-    elif _FLOAT16_FEATURES & target.features:
-        return x.cast(float16)
     else:
         # Adding a number whose last place is the result's does the rounding.
         size = abs(x).minimum(2.0 ** (float16.max_exponent + 1))
