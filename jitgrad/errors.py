@@ -11,3 +11,7 @@ class ScheduleError(ValueError):
 
 class TracingError(TypeError):
     """Python asked for a value that exists only when the compiled function runs."""
+
+
+class DeviceError(RuntimeError):
+    """A device cannot be used, or an operation was given tensors that lie on different ones."""

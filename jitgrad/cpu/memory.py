@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitgrad.cpu.blocks import POOL
-from jitgrad.ir import dtypes
-from jitgrad.ir.dtypes import DType
 from jitgrad.runtime.pool import Pool
-from jitgrad.runtime.storage import Storage
+from jitgrad.runtime.storage import Storage, copy_converted
 
 
 class Buffer(Storage):
@@ -24,11 +23,8 @@ class Buffer(Storage):
     def pool() -> Pool:
         return POOL
 
-    @classmethod
-    def from_numpy(cls, array: NDArray[Any], dtype: DType) -> Self:
-        buffer = cls.allocator(dtype, array.shape)()
-        np.copyto(buffer.view(), array, casting="equiv" if dtype is dtypes.bfloat16 else "unsafe")
-        return buffer
+    def write(self, array: NDArray[Any]) -> None:
+        copy_converted(self.view(), array, self.dtype)
 
     def view(self) -> NDArray[Any]:
         """A writable array over the memory, which keeps this buffer alive."""
@@ -39,4 +35,4 @@ class Buffer(Storage):
         return {"version": 3, "data": (self.address, False), "shape": self.shape, "typestr": self.dtype.storage.str}
 
 
-allocator = Buffer.allocator
+allocator: Callable[..., Callable[[], Buffer]] = Buffer.allocator

@@ -12,8 +12,9 @@ from typing import TypeAlias
 from jitgrad.engine import plain
 from jitgrad.engine.kernels import Binary
 from jitgrad.ir import UOp
-from jitgrad.ir.payloads import Index
-from jitgrad.llvm.loader import Library
+from jitgrad.ir.payloads import Index, TensorMap
+from jitgrad.runtime.device import Device, Library
+from jitgrad.runtime.program import Needs
 from jitgrad.schedule import plan as planned
 
 
@@ -25,7 +26,7 @@ class Call:
     library: int
     symbol: str
     tasks: Index
-    scratch_bytes: int
+    needs: Needs
     cycles: int | None
 
 
@@ -87,7 +88,7 @@ class Blueprint:
         for kernel, (binary, operands) in binaries.items():
             cycles = kernel.schedule.cycles if kernel.schedule else None
             library = numbers[binary.library]
-            calls[kernel] = Call(operands, library, binary.symbol, binary.tasks, binary.scratch_bytes, cycles)
+            calls[kernel] = Call(operands, library, binary.symbol, binary.tasks, binary.needs, cycles)
         return Blueprint(_routine(plan, calls), tuple(numbers), used)
 
     def to_bytes(self) -> bytes:
@@ -96,12 +97,12 @@ class Blueprint:
         return b"".join([plain.encode((self.routine, tuple(map(len, objects)))), b"\n", *objects])
 
     @staticmethod
-    def from_bytes(data: bytes) -> Blueprint:
+    def from_bytes(data: bytes, device: Device) -> Blueprint:
         start = data.index(b"\n") + 1
-        routine, lengths = plain.decode(data[:start], (Routine, Call, Check, Group, Repeat))
+        routine, lengths = plain.decode(data[:start], (Routine, Call, Check, Group, Repeat, Needs, TensorMap))
         libraries = []
         for length in lengths:
-            libraries.append(Library(data[start : start + length]))
+            libraries.append(device.load(data[start : start + length]))
             start += length
         return Blueprint(routine, tuple(libraries))
 

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from jitgrad.cpu.launch import load_program
-from jitgrad.cpu.targets import host_target
 from jitgrad.engine import plain, store
 from jitgrad.engine.blueprint import Blueprint
+from jitgrad.engine.devices import CPU, device_named
 from jitgrad.engine.kernels import compile_kernels, helpers_for, statistics
 from jitgrad.engine.link import Linker, arguments_at
 from jitgrad.engine.pipeline import Job, plan_function
 from jitgrad.engine.runtime import loading_runtime
 from jitgrad.engine.timing import Stepper
+from jitgrad.errors import DeviceError
 from jitgrad.ir import DType, Ops, UOp
 from jitgrad.ir.affine import evaluate, node_of
 from jitgrad.ir.payloads import Function
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import toposort
 from jitgrad.runtime.program import Operand
-from jitgrad.schedule.arena import aligned
 from jitgrad.schedule.plan import Plan
 from jitgrad.schedule.rangeify import Updates
 from jitgrad.settings import Options
@@ -33,10 +33,11 @@ CACHED_BINDINGS = 256
 
 @dataclass(frozen=True)
 class Executable:
-    """Arguments are addresses or objects with the buffer protocol.
+    """Arguments are addresses on the device, or objects with the buffer protocol, which a GPU only reads.
 
     `call(*params, *outputs, prepared)` takes its last argument only if `prepared_bytes` is not zero.
     `prepare(*params, prepared)` fills that memory, at first and whenever a constant parameter has changed.
+    A GPU only queues a call, and `Device.synchronize` raises its IndexError.
     """
 
     outputs: tuple[tuple[DType, tuple[int, ...]], ...]
@@ -51,7 +52,8 @@ class Compiled:
     def __init__(self, job: Job, blueprint: Blueprint | None = None) -> None:
         self.job = job
         self.plan: Plan | None = None
-        with loading_runtime(job.options, helpers_for(job.target)):
+        on_cpu = job.target.device == CPU.name
+        with loading_runtime(job.options, helpers_for(job.target)) if on_cpu else nullcontext():
             if blueprint is None:
                 plan = self.plan = plan_function(job)
                 kernels = [*plan.with_steps(plan.preparation).kernels(), *plan.kernels()]
@@ -76,13 +78,14 @@ class Compiled:
                 raise ValueError(
                     f"size {node.arg.name} must be from {node.vmin} to {node.vmax}, not {sizes.get(node.arg.name)}"
                 )
-        linker = Linker(self.blueprint, sizes, self.job.target.cores)
+        linker = Linker(self.blueprint, sizes, self.job.target)
+        load_program = linker.device.load_program
         count = len(routine.arguments)
         places = arguments_at(routine, [Operand(number) for number in range(count)])
         offsets, prepared_bytes = {}, 0
         for buffer in routine.prepared:
             offsets[buffer] = prepared_bytes
-            prepared_bytes += aligned(max(linker.bytes_of(buffer), 1))
+            prepared_bytes += linker.bytes_of(buffer) or linker.device.alignment
 
         def with_prepared(argument: int) -> dict[UOp, Operand]:
             return places | {buffer: Operand(argument, offset) for buffer, offset in offsets.items()}
@@ -113,23 +116,30 @@ def _disk_key(job: Job) -> bytes | None:
 
 def target_for(options: Options, target: Target | None = None) -> Target:
     """The host, or `target`, with the cores that the options allow."""
-    target = target or host_target()
-    return replace(target, cores=min(options.threads, target.cores)) if options.threads else target
+    target = target or CPU.target()
+    limited = options.threads and target.device == CPU.name
+    return replace(target, cores=min(options.threads, target.cores)) if limited else target
 
 
 @lru_cache(maxsize=CACHED_FUNCTIONS)
 def compile_function(
-    function: Function, options: Options, updates: Updates = (), constants: frozenset[int] = frozenset()
+    function: Function,
+    options: Options,
+    updates: Updates = (),
+    constants: frozenset[int] = frozenset(),
+    device: str = "cpu",
 ) -> Compiled:
     """`updates` pairs results with the parameters that they are written over; `constants` seldom change.
 
     An updated parameter overlaps no other argument. Every index check and loop runs before any update is written.
     """
-    job = Job(function, target_for(options), options, updates, constants)
+    job = Job(function, target_for(options, device_named(device).target()), options, updates, constants)
     key = _disk_key(job)
     if key and (entry := store.read(key, options)):
-        statistics.functions_loaded += 1
-        return Compiled(job, Blueprint.from_bytes(entry))
+        with suppress(DeviceError):  # a driver may refuse what a newer one has compiled
+            blueprint = Blueprint.from_bytes(entry, device_named(device))
+            statistics.functions_loaded += 1
+            return Compiled(job, blueprint)
     compiled = Compiled(job)
     if key:
         store.write(key, compiled.blueprint.to_bytes(), options)

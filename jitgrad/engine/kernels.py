@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 from weakref import WeakValueDictionary
 
+from jitgrad.engine.devices import CPU, device_named
 from jitgrad.engine.pipeline import build_tiles
 from jitgrad.ir import UOp
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.target import Target
 from jitgrad.llvm.emitter import emit_kernel
-from jitgrad.llvm.loader import Compilation, Library, release_freed_memory
+from jitgrad.llvm.loader import release_freed_memory
+from jitgrad.runtime.device import Compilation, Library
+from jitgrad.runtime.program import Needs
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.plan import Kernel
 from jitgrad.settings import Options
@@ -43,7 +46,7 @@ class Binary:
     symbol: str
     arguments: tuple[UOp, ...]
     tasks: Index
-    scratch_bytes: int
+    needs: Needs
     library: Library
 
 
@@ -62,7 +65,7 @@ def compile_kernels(
     missing = {key: form for key, form in wanted.items() if key not in found}
     modules = 0
     for compilation, drafts in _compilations(missing, target, options):
-        library = Library(compilation.object_code())
+        library = device_named(target.device).load(compilation.object_code())
         for key, draft in drafts.items():
             found[key] = _binaries[key] = draft(library)
         statistics.kernels_compiled += len(drafts)
@@ -78,27 +81,28 @@ def compile_kernels(
 
 def helpers_for(target: Target) -> int:
     """How many threads generate code beside the caller's."""
-    return target.cores if target.cores > 1 else 0
+    cores = (target if target.device == CPU.name else CPU.target()).cores
+    return cores if cores > 1 else 0
 
 
 def _compilations(
     kernels: Mapping[_Key, Kernel], target: Target, options: Options
 ) -> Iterator[tuple[Compilation, dict[_Key, _Draft]]]:
     """Lower the kernels while LLVM works on the earlier ones. Each module is given once it is time to collect it."""
-    helpers = helpers_for(target)
+    helpers, start = helpers_for(target), device_named(target.device).compile
     started: deque[tuple[Compilation, dict[_Key, _Draft]]] = deque()
     text, drafts = "", dict[_Key, _Draft]()
     for count, (key, kernel) in enumerate(kernels.items(), 1):
         tiles = build_tiles(kernel, target, options)
-        code = emit_kernel(tiles, f"{tiles.name}.{count}", target)
+        code = emit_kernel(tiles, f"{tiles.name}__{count}", target)
         text += code.text
-        drafts[key] = partial(Binary, code.symbol, tiles.arguments, tiles.tasks, code.scratch_bytes)
+        drafts[key] = partial(Binary, code.symbol, tiles.arguments, tiles.tasks, Needs.of(tiles, code.scratch_bytes))
         if options.debug:
             print(f"jitgrad: compiled {tiles.name}", file=sys.stderr)
         if count == len(kernels):
-            yield Compilation(text, target), drafts
+            yield start(text, target, 0), drafts
         elif len(text) >= MODULE_CHARACTERS:
-            started.append((Compilation(text, target, helpers), drafts))
+            started.append((start(text, target, helpers), drafts))
             text, drafts = "", {}
         while started and (started[0][0].is_ready or len(started) > _MODULES_AHEAD * helpers):
             yield started.popleft()

@@ -1,14 +1,17 @@
-"""The link step: given a blueprint and the run-time sizes, a program for the native routine."""
+"""The link step: given a blueprint and the run-time sizes, a program for the device."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from jitgrad.cpu.groups import Member, Source, launch_group
 from jitgrad.engine.blueprint import Blueprint, Call, Check, Group, Repeat, Routine, Step, in_order
+from jitgrad.engine.devices import device_named
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import evaluate
+from jitgrad.ir.target import Target
 from jitgrad.runtime import program
 from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require
 from jitgrad.schedule.arena import Arena
@@ -18,13 +21,16 @@ UNKNOWN_WORK = 10**9
 
 
 class Linker:
-    def __init__(self, blueprint: Blueprint, sizes: Mapping[str, int], threads: int) -> None:
-        self.blueprint, self.sizes, self.threads = blueprint, sizes, threads
+    def __init__(self, blueprint: Blueprint, sizes: Mapping[str, int], target: Target) -> None:
+        self.blueprint, self.sizes, self.threads = blueprint, sizes, target.cores
+        self.device = device_named(target.device)
         self.steps: list[program.Step] = []
         self.work = self.scratch_bytes = 0
 
     def bytes_of(self, buffer: UOp) -> int:
-        return evaluate(buffer.arg.size, self.sizes) * buffer.dtype.itemsize
+        """With the padding that aligns what lies after it."""
+        size = evaluate(buffer.arg.size, self.sizes) * buffer.dtype.itemsize
+        return size + -size % self.device.alignment
 
     def link(self, steps: Sequence[Step], places: Mapping[UOp, Operand], arguments: int) -> Program:
         """`places` has the buffers that are not temporary."""
@@ -41,7 +47,7 @@ class Linker:
             uses.append([(buffer, self.bytes_of(buffer)) for buffer in buffers])
             if isinstance(step, Repeat):
                 inner = (self.arena(each.steps, set(each.arguments)).size for each in (step.condition, step.body))
-                uses[-1] += (step, max(inner)), (step.condition, 1)
+                uses[-1] += (step, max(inner)), (step.condition, self.device.alignment)
         return Arena(uses)
 
     def _add(self, steps: Sequence[Step], fixed: Mapping[UOp, Operand], base: int) -> int:
@@ -62,12 +68,12 @@ class Linker:
             else:
                 sizes = {a: Operand("literal", self.sizes[a.arg.name]) for a in step.operands if a.op is Ops.SIZE}
                 operands = tuple(sizes.get(argument) or place(argument) for argument in step.operands)
-                self.steps.append(Launch(self._address(step), operands, evaluate(step.tasks, self.sizes)))
-                self.scratch_bytes = max(self.scratch_bytes, step.scratch_bytes)
+                self.steps.append(Launch(self._address(step), operands, evaluate(step.tasks, self.sizes), step.needs))
+                self.scratch_bytes = max(self.scratch_bytes, step.needs.scratch_bytes)
                 self.work += UNKNOWN_WORK if step.cycles is None or sizes else step.cycles
         return arena.size
 
-    def _address(self, call: Call) -> int:
+    def _address(self, call: Call) -> Any:
         return self.blueprint.libraries[call.library].address(call.symbol)
 
     def _group(self, group: Group, place: Callable[[UOp], Operand]) -> None:
@@ -79,7 +85,7 @@ class Linker:
             return (Source.TASK, Operand("literal")) if argument.op is Ops.SIZE else (Source.NOTHING, place(argument))
 
         members = [Member(self._address(call), list(map(operand, call.operands))) for call in group.calls]
-        self.scratch_bytes = max(self.scratch_bytes, *(arena.size + call.scratch_bytes for call in group.calls))
+        self.scratch_bytes = max(self.scratch_bytes, *(arena.size + call.needs.scratch_bytes for call in group.calls))
         self.steps.append(launch_group(members, group.blocks, arena.size))
         self.work += UNKNOWN_WORK
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from jitgrad.cpu.heuristics import propose_schedule
-from jitgrad.engine.search import Cpu, Revise, Rig, search_function
+from jitgrad.engine.devices import device_named
+from jitgrad.engine.search import Revise, Rig, Runner, search_function
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.payloads import Function
 from jitgrad.ir.target import Target
@@ -53,7 +53,7 @@ class Job:
 
 
 def _fast_convolution(ctx: Job, node: UOp) -> UOp | None:
-    if not isinstance(node.arg, (Convolution, WeightGradient)):
+    if not isinstance(node.arg, (Convolution, WeightGradient)) or not device_named(ctx.target.device).uses_winograd:
         return None
     under = node.src[1].toposort(lambda each: each.op is not Ops.COMPOSITE and each.op is not Ops.REDUCE)
     fixed = all(each.arg.number in ctx.constants for each in under if each.op is Ops.PARAM)
@@ -71,6 +71,8 @@ def _rangeify(graph: UOp, job: Job) -> Plan:
 
 
 def _group_kernels(plan: Plan, job: Job) -> Plan:
+    if not device_named(job.target.device).groups_kernels:
+        return plan
     one_core = replace(job, target=replace(job.target, cores=1))
     return group_kernels(plan, job.target, lambda inner: PLAN_PASSES.run(inner, one_core, bool(job.options.verify)))
 
@@ -98,7 +100,7 @@ def _choose_schedules(may_pack: bool) -> Callable[[Plan, Job], Plan]:
 
 @lru_cache(maxsize=1024)
 def _proposal(body: UOp, target: Target, constants: frozenset[UOp], may_pack: bool) -> Schedule:
-    return propose_schedule(Kernel(body), target, constants, may_pack)
+    return device_named(target.device).propose_schedule(Kernel(body), target, constants, may_pack)
 
 
 def _verify_plan(plan: Plan) -> None:
@@ -171,7 +173,7 @@ def _searched(job: Job) -> Job:
         first = job.revise or (lambda plan, target: plan)
         return replace(settled, revise=lambda plan, target: revise(first(plan, target), target))
 
-    device = Cpu(lambda kernel, target: build_tiles(kernel, target, job.options))
+    device = Runner(lambda kernel, target: build_tiles(kernel, target, job.options), device_named(job.target.device))
     rig = Rig(device, lambda plan, target: STAGING_PASSES.run(plan, replace(settled, target=target)))
     return then(search_function(lambda revise: plan_function(then(revise)), rig, job.options))
 

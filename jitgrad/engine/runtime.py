@@ -15,14 +15,15 @@ _PARTS = {b"routine": routine.PROCEDURES, b"pool": sharing.PROCEDURES, b"groups"
 
 @contextmanager
 def loading_runtime(options: Options, helpers: int) -> Iterator[None]:
-    """All the parts are loaded when the block ends. Up to `helpers` threads compile them meanwhile."""
+    """All the parts are loaded when the block ends. Meanwhile all `helpers` but one compile them: the caller has the
+    longer job, and keeps a core to itself."""
     compilations = {}
     for key, procedures in _PARTS.items():
         if not are_loaded(procedures):
             if object_code := store.read(key, options):
                 load_procedures(procedures, object_code)
             else:
-                compilations[key] = compile_procedures(procedures, helpers)
+                compilations[key] = compile_procedures(procedures, max(helpers - 1, 0))
     yield
     for key, compilation in reversed(compilations.items()):  # helpers take them from the front
         load_procedures(_PARTS[key], object_code := compilation.object_code())

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from jitgrad.cpu.launch import load_program
-from jitgrad.cpu.memory import Buffer
 from jitgrad.engine.link import Linker
 from jitgrad.ir import UOp, dtypes
+from jitgrad.runtime.device import Device
 from jitgrad.runtime.program import Operand
 from jitgrad.schedule.census import bytes_moved, operations
 from jitgrad.schedule.loops import Kind
@@ -29,6 +28,7 @@ class Stepper:
     steps: Sequence[Step]
     calls: Sequence[Callable[..., None]]
     arena_bytes: int
+    device: Device
 
     @staticmethod
     def link(steps: Sequence[Step], linker: Linker, places: Mapping[UOp, Operand], arguments: int) -> Stepper:
@@ -37,15 +37,12 @@ class Stepper:
         arena = linker.arena(compiled, places)
         temporaries = {key: Operand(arguments, at) for key, at in arena.offsets.items() if isinstance(key, UOp)}
         programs = [linker.link([step], {**places, **temporaries}, arguments + 1) for step in compiled]
-        return Stepper(steps, list(map(load_program, programs)), arena.size)
+        return Stepper(steps, list(map(linker.device.load_program, programs)), arena.size, linker.device)
 
     def seconds(self, *arguments: Any) -> list[float]:
-        arena, times = Buffer(dtypes.uint8, (self.arena_bytes,)), []
-        for call in self.calls:
-            start = time.perf_counter()
-            call(*arguments, arena.address)
-            times.append(time.perf_counter() - start)
-        return times
+        """Each step is done before the next is given, so a failed check ends the call on any device."""
+        arena = self.device.storage(dtypes.uint8, (self.arena_bytes,))
+        return [self.device.seconds([partial(call, *arguments, arena.address)], 1)[0] for call in self.calls]
 
     def __call__(self, *arguments: Any) -> None:
         for step, seconds in zip(self.steps, self.seconds(*arguments), strict=True):

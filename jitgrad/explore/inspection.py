@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Literal, overload
 
-from jitgrad.cpu.targets import target_named
 from jitgrad.engine.compiled import target_for
+from jitgrad.engine.devices import target_named
 from jitgrad.engine.pipeline import Job, build_tiles, plan_function
 from jitgrad.ir import UOp
 from jitgrad.ir.printer import format_graph, format_kernel, format_tiles
@@ -39,7 +39,8 @@ def inspect_ir(
     """What `jit` would compile for `f(*args, **kwargs)`, without running it or changing any tensor.
 
     `level` is "graph", "schedule", "tile", "llvm" or "target" (one module of assembly), or "all" for a dict of them.
-    `target` is "cpu" for this machine, or "avx2", "avx512" or "neon".
+    `target` is "cpu" for this machine, or "avx2", "avx512" or "neon"; "cuda" for its card, or "sm_75", "sm_80" or
+    "sm_90a", which need no card.
     """
     if level not in (*LEVELS, "all"):
         raise ValueError(f"inspect_ir: unknown level {level!r}; the levels are {', '.join(LEVELS)} and all")
@@ -69,7 +70,7 @@ class _Levels:
 
     @cached_property
     def functions(self) -> str:
-        return "\n".join(emit_kernel(t, f"{t.name}.{n}", self.job.target).text for n, t in enumerate(self.tiles))
+        return "\n".join(emit_kernel(t, f"{t.name}__{n}", self.job.target).text for n, t in enumerate(self.tiles))
 
     def graph(self) -> str:
         return format_graph(self.results)

@@ -26,12 +26,12 @@ class Card:
 
 def target_of(card: Card) -> Target:
     capability = max(each for each in _INSTRUCTION_SETS if each <= card.capability)
-    name = "sm_90a" if card.capability == 90 else f"sm_{capability}"
+    name, cpu = (f"sm_{each}" + "a" * (card.capability == 90) for each in (card.capability, capability))
     shared_bytes = card.shared_bytes_per_multiprocessor
     return Target(
         name=name,
         triple="nvptx64-nvidia-cuda",
-        cpu=name,
+        cpu=cpu,
         features=frozenset({_PTX_VERSION}),
         vector_bytes=16,
         vector_registers=63,  # a thread's 255 registers, four to a vector

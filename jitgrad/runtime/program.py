@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from jitgrad.ir.payloads import TensorMap
+from jitgrad.ir.tiles import TileKernel
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,11 @@ class Needs:
     scratch_bytes: int = 0
     threads: int = 1
     maps: tuple[tuple[int, TensorMap], ...] = ()
+
+    @staticmethod
+    def of(kernel: TileKernel, scratch_bytes: int) -> Needs:
+        maps = tuple((kernel.arguments.index(each.memory), each) for each in kernel.maps)
+        return Needs(scratch_bytes, kernel.threads, maps)
 
 
 @dataclass(frozen=True, slots=True)

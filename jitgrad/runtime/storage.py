@@ -8,8 +8,10 @@ from functools import lru_cache
 from types import MethodType
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
+from jitgrad.ir import dtypes
 from jitgrad.ir.dtypes import DType
 from jitgrad.runtime.pool import Block, Pool
 
@@ -46,7 +48,12 @@ class Storage:
 
     @classmethod
     def from_numpy(cls, array: NDArray[Any], dtype: DType) -> Self:
-        """A copy of any array, converted as `astype` would. For bfloat16 the array holds the bits, as uint16."""
+        buffer = _allocator(cls, dtype, array.shape)()
+        buffer.write(array)
+        return buffer  # type: ignore[no-any-return]
+
+    def write(self, array: NDArray[Any]) -> None:
+        """Take any array of this shape, converted as `astype` would. For bfloat16 it holds the bits, as uint16."""
         raise NotImplementedError
 
     def view(self) -> NDArray[Any]:
@@ -62,6 +69,11 @@ class Storage:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.dtype!r}, {self.shape})"
+
+
+def copy_converted(target: NDArray[Any], source: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    np.copyto(target, source, casting="equiv" if dtype is dtypes.bfloat16 else "unsafe")
+    return target
 
 
 @lru_cache(maxsize=1024)

@@ -167,6 +167,6 @@ def test_dropped_functions_free_their_code_once_others_have_been_compiled():
 @pytest.mark.parametrize("cores", [1, 2])
 def test_a_function_may_be_cut_into_many_modules(cores, monkeypatch):
     monkeypatch.setattr(kernels, "MODULE_CHARACTERS", 1)
-    target = replace(engine.compiled.host_target(), cores=cores)
+    target = replace(engine.compiled.CPU.target(), cores=cores)
     found = check(lambda *xs: [x * 17 for x in xs], *(randn(length) for length in range(1, 13)), target=target)
     assert len(found.blueprint.libraries) == len(found.kernels) > 1

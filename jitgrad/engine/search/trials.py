@@ -13,11 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitgrad.engine.search.data import length_of, seeded, sizes_for
-from jitgrad.engine.search.device import Allocation, Call, Device
+from jitgrad.engine.search.device import Call, Runner
 from jitgrad.engine.search.task import Revise, Task, Use
 from jitgrad.errors import CompilerError
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.interpreter.numbers import from_storage
+from jitgrad.runtime.storage import Storage
 from jitgrad.schedule.arena import Arena
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.plan import BLOCK, Kernel, Plan, Step
@@ -40,19 +41,19 @@ class Run:
     """A schedule that is ready to call. `memory` holds what it stages ahead."""
 
     call: Call
-    memory: Sequence[Allocation]
+    memory: Sequence[Storage]
 
 
 @dataclass(frozen=True)
 class Rig:
     """`stage` runs the passes that follow the choice of schedules."""
 
-    device: Device
+    device: Runner
     stage: Revise
 
-    def upload(self, data: NDArray[Any]) -> Allocation:
+    def upload(self, data: NDArray[Any]) -> Storage:
         memory = self.device.allocate(data.nbytes)
-        self.device.write(memory, data.view(np.uint8))
+        memory.write(data.view(np.uint8))
         return memory
 
     def load(self, task: Task, schedule: Schedule, addresses: Mapping[UOp, int]) -> Run:
@@ -114,9 +115,9 @@ class Bench:
     def _answer(self, run: Run) -> dict[UOp, NDArray[Any]]:
         device = self.rig.device
         for buffer, data in self._initial.items():
-            device.write(self._memory[buffer], data.view(np.uint8))
+            self._memory[buffer].write(data.view(np.uint8))
         (self.last_seconds,) = device.seconds([run.call], 1)
-        return {buffer: device.read(self._memory[buffer]).view(buffer.dtype.storage) for buffer in self._initial}
+        return {buffer: self._memory[buffer].view().view(buffer.dtype.storage) for buffer in self._initial}
 
     def checked(self, schedule: Schedule) -> Run | None:
         """None unless it compiles and gives the default's answer. `last_seconds` is what that took, from cold."""

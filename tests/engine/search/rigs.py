@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, replace
 
 from jitgrad.engine.pipeline import STAGING_PASSES, build_tiles
-from jitgrad.engine.search import Cpu, Rig
+from jitgrad.engine.search import Rig, Runner
 from jitgrad.engine.search.data import index_data
 from jitgrad.engine.search.judge import Judge
 from jitgrad.engine.search.task import Task
@@ -18,7 +18,7 @@ NEVER = float("inf")
 
 def rig_of(device=None):
     job = job_for(Function((), ()))
-    device = device or Cpu(lambda kernel, target: build_tiles(kernel, target, VERIFY))
+    device = device or Runner(lambda kernel, target: build_tiles(kernel, target, VERIFY))
     return Rig(device, lambda plan, target: STAGING_PASSES.run(plan, replace(job, target=target), True))
 
 
@@ -30,7 +30,7 @@ class Pretence:
         pass
 
 
-class Model(Cpu):
+class Model(Runner):
     """A call takes `cost(kernel, alone)` for its last kernel, where `alone` is whether no other call runs with it."""
 
     def __init__(self, cost, noise=0.0, seed=0):

@@ -8,7 +8,7 @@ import pytest
 
 from jitgrad import ops
 from jitgrad.engine.pipeline import build_tiles
-from jitgrad.engine.search import Cpu
+from jitgrad.engine.search import Runner
 from jitgrad.engine.search.data import index_data, length_of, seeded, sizes_for
 from jitgrad.engine.search.moves import moves_from
 from jitgrad.engine.search.space import Space
@@ -102,7 +102,7 @@ def spoilt(kernels, change):
         body = sink([change(kernel.body.src[0])]) if kernel.schedule == plain else kernel.body
         return build_tiles(replace(kernel, body=body), target, VERIFY)
 
-    return Bench(task, {}, rig_of(Cpu(build))).checked(plain) is not None
+    return Bench(task, {}, rig_of(Runner(build))).checked(plain) is not None
 
 
 def with_source(store, place, source):

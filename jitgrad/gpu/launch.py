@@ -1,0 +1,134 @@
+"""From a `Program` to a function that queues it on the GPU. The host takes part only where a loop decides to go on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from jitgrad.gpu.checks import launch_check
+from jitgrad.gpu.driver import Driver, on_card
+from jitgrad.gpu.graphs import Bases, Run
+from jitgrad.gpu.memory import ALIGNMENT, INLINE_BYTES, GpuBuffer, download, synchronize, upload
+from jitgrad.gpu.parameters import Parameters, base_number
+from jitgrad.ir import dtypes
+from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require, Step
+
+_NO_GUARD = Operand("literal")
+_GUARD = Operand("arena", -ALIGNMENT)  # a workspace holds the guard, and then the arena
+_HOST_ALIGNMENT = 16  # the widest access of a kernel
+_ADDRESSES_ONLY = frozenset({int})
+
+
+def load_program(program: Program) -> Callable[..., None]:
+    """Each argument of the function is an `int` address on the card, or a C-contiguous buffer that is only read."""
+    return (_Looping if any(isinstance(step, Jump) for step in program.steps) else _Straight)(program).call
+
+
+@on_card
+def _run_of(card: Driver, steps: Sequence[Step], arguments: int) -> Run:
+    launches, guard = [], _NO_GUARD
+    for step in steps:
+        if isinstance(step, Require):
+            launches.append(Parameters(card, launch_check(step, _GUARD), guard, arguments))
+            guard = _GUARD
+        elif isinstance(step, Launch) and step.tasks:
+            launches.append(Parameters(card, step, guard, arguments))
+    return Run(card, launches)
+
+
+class _Workspace:
+    """Memory for a call's guard, arena and host data. It grows as calls need, and otherwise keeps its address."""
+
+    def __init__(self) -> None:
+        self.memory: GpuBuffer | None = None
+
+    def bases(self, program: Program, arguments: tuple[Any, ...]) -> Bases:
+        """Queues the copies of the arguments that lie on the host."""
+        if len(arguments) != program.arguments:
+            raise TypeError(f"wrong number of arguments: this compiled function takes {program.arguments}")
+        if _ADDRESSES_ONLY.issuperset(map(type, arguments)):
+            return (*arguments, self._arena(program.arena_bytes), 0)
+        hosted = {n: memoryview(each) for n, each in enumerate(arguments) if type(each) is not int}
+        small = {n: data for n, data in hosted.items() if data.nbytes <= INLINE_BYTES}
+        offsets, end = {}, program.arena_bytes
+        for number, data in (small | hosted).items():
+            offsets[number] = end
+            end += _padded(data.nbytes, _HOST_ALIGNMENT)
+        bases = [*arguments, arena := self._arena(end), 0]
+        for number, offset in offsets.items():
+            bases[number] = arena + offset
+            if number not in small:
+                upload(arena + offset, np.frombuffer(hosted[number], np.uint8))
+        joined = [data.tobytes().ljust(_padded(data.nbytes, _HOST_ALIGNMENT)) for data in small.values()]
+        upload(arena + program.arena_bytes, b"".join(joined))
+        return tuple(bases)
+
+    def _arena(self, size: int) -> int:
+        if self.memory is None or self.memory.nbytes < ALIGNMENT + size:
+            self.memory = None
+            try:
+                self.memory = GpuBuffer(dtypes.uint8, (ALIGNMENT + size,))
+            except MemoryError:
+                values = "a compiled function's intermediate values on cuda"
+                raise MemoryError(f"cannot allocate {size:,} bytes for {values}") from None
+        return self.memory.address + ALIGNMENT
+
+
+def _padded(size: int, alignment: int) -> int:
+    return size + -size % alignment
+
+
+_shared = _Workspace()
+"""Calls run one after another on the card, so those that are queued all at once can share one."""
+
+
+class _Straight:
+    def __init__(self, program: Program) -> None:
+        self.program, self.run = program, _run_of(program.steps, program.arguments)
+        self.is_vast = program.arena_bytes > GpuBuffer.pool().idle_limit
+
+    def call(self, *arguments: Any) -> None:
+        _queue_straight(self, arguments)
+
+
+@on_card
+def _queue_straight(card: Driver, straight: _Straight, arguments: tuple[Any, ...]) -> None:
+    workspace = _Workspace() if straight.is_vast else _shared
+    straight.run.queue(workspace.bases(straight.program, arguments))
+
+
+@on_card
+def _queue(card: Driver, run: Run, bases: Bases) -> None:
+    run.queue(bases)
+
+
+class _Looping:
+    """Other threads queue their work between its runs, so each call has a workspace of its own."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, steps = program, program.steps
+        jumps = {number: step for number, step in enumerate(steps) if isinstance(step, Jump)}
+        starts = sorted({0, len(steps), *(number + 1 for number in jumps), *(jump.to for jump in jumps.values())})
+        self.blocks: list[tuple[Run, bool, Jump]] = []
+        """Each run, whether it has checks, and the number of the block that it goes on to."""
+        for start, end in pairwise(starts):
+            jump, checks = jumps.get(end - 1, Jump(end)), any(isinstance(step, Require) for step in steps[start:end])
+            run = _run_of(steps[start:end], program.arguments)
+            self.blocks.append((run, checks, replace(jump, to=starts.index(jump.to))))
+
+    def call(self, *arguments: Any) -> None:
+        workspace, flag, number = _Workspace(), np.empty((), np.bool_), 0
+        bases = workspace.bases(self.program, arguments)
+        while number < len(self.blocks):
+            run, checks, jump = self.blocks[number]
+            if run.launches:
+                _queue(run, bases)
+            if jump.unless is not None:
+                download(flag, bases[base_number(jump.unless, len(arguments))] + jump.unless.offset)
+            elif checks:  # a guard stops the rest of its own run alone
+                synchronize()
+            number = number + 1 if jump.unless is not None and flag else jump.to

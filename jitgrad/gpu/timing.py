@@ -1,0 +1,54 @@
+"""How long calls take on the card, by events that are queued between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+from jitgrad.gpu.driver import Driver, on_card
+from jitgrad.gpu.library import builtin_kernel
+from jitgrad.gpu.memory import synchronize
+
+MAX_REPEATS = 16
+"""An event is good to a tenth of a microsecond, and nothing interrupts a kernel, so more would tell no more."""
+_QUEUEING_NANOSECONDS = 30_000  # twice what the host takes over a call and its event
+
+PAUSE = """
+define ptx_kernel void @pause(i64 %nanoseconds) {
+entry:
+  %start = call i64 @llvm.nvvm.read.ptx.sreg.globaltimer()
+  br label %wait
+wait:
+  %now = call i64 @llvm.nvvm.read.ptx.sreg.globaltimer()
+  %passed = sub i64 %now, %start
+  %early = icmp ult i64 %passed, %nanoseconds
+  br i1 %early, label %wait, label %done
+done:
+  ret void
+}
+"""
+
+
+@cache
+def _pause(card: Driver) -> Any:
+    return builtin_kernel(PAUSE, "pause").prepare("q")
+
+
+@on_card
+def seconds(card: Driver, calls: Sequence[Callable[[], None]], repeats: int) -> list[float]:
+    """The card pauses while the host queues the calls. Otherwise a short kernel's time would be the host's."""
+    repeats = min(repeats, MAX_REPEATS)
+    events = [card.pycuda.Event() for _ in range(repeats * len(calls) + 1)]
+    try:
+        _pause(card).prepared_async_call((1, 1), (1, 1, 1), None, _QUEUEING_NANOSECONDS * len(events))
+        events[0].record()
+        for number in range(len(events) - 1):
+            calls[number % len(calls)]()
+            events[number + 1].record()
+        synchronize()
+        times = [before.time_till(after) / 1e3 for before, after in pairwise(events)]
+    finally:
+        events.clear()  # here, in the context
+    return [sum(times[place :: len(calls)]) / repeats for place in range(len(calls))]

@@ -1,0 +1,54 @@
+"""All that the engine needs of a device. `cpu.device` and `gpu.device` each fill in one record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from jitgrad.ir import UOp
+from jitgrad.ir.target import Target
+from jitgrad.runtime.program import Program
+from jitgrad.runtime.storage import Storage
+from jitgrad.schedule.loops import Schedule
+from jitgrad.schedule.plan import Kernel
+
+
+class Compilation(Protocol):
+    @property
+    def is_ready(self) -> bool: ...
+
+    def object_code(self) -> bytes: ...
+
+
+class Library(Protocol):
+    object_code: bytes
+
+    def address(self, name: str) -> Any:
+        """What a `Launch` calls that kernel."""
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    name: str
+
+    # Planning, for any of the device's targets. It needs no hardware.
+    propose_schedule: Callable[[Kernel, Target, frozenset[UOp], bool], Schedule]
+    groups_kernels: bool
+    """Whether a chain of kernels gains by running block by block in one core's cache."""
+    uses_winograd: bool
+    """Whether a convolution gains by trading multiplications for traffic."""
+
+    # Compiling and running, on the hardware that is here.
+    target: Callable[[], Target]
+    runs: Callable[[Target], bool]
+    compile: Callable[[str, Target, int], Compilation]
+    """Takes a module's LLVM IR, and how many threads may help."""
+    load: Callable[[bytes], Library]
+    load_program: Callable[[Program], Callable[..., None]]
+    storage: type[Storage]
+    alignment: int
+    synchronize: Callable[[], None]
+    """Waits for the calls so far, and raises the IndexError that one of them may have left."""
+    seconds: Callable[[Sequence[Callable[[], None]], int], list[float]]
+    """Makes the calls in turn, so many times over, and gives the mean time of each."""
