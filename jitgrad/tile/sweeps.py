@@ -135,7 +135,7 @@ class Sweeps:
                 value = inner.value(node.src[0])
                 if whole:
                     value = _spread(value, inner, whole)
-                    value = reduce(node.arg, value, [self.tiles[axis].place for axis in whole])
+                    value = reduce(node.arg, value, [place for axis in whole for place in self.tiles[axis].places])
                 following += each.step(own, value, position, valid) if looped else (value,)
             return tuple(following)
 

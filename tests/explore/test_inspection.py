@@ -53,7 +53,7 @@ def test_a_loop_shows_its_body():
 
 @pytest.mark.parametrize("keywords", [{"level": "assembly"}, {"target": "z80"}])
 def test_unknown_names_are_refused(keywords):
-    with pytest.raises(ValueError, match="unknown (level 'assembly'|target 'z80'); the"):
+    with pytest.raises(ValueError, match=r"unknown (level 'assembly'|target 'z80'); the"):
         jg.inspect_ir(layer, *ARGUMENTS, **keywords)
 
 
