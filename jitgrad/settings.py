@@ -12,11 +12,15 @@ from typing import Any
 
 Grid = tuple[tuple[str, tuple[int, ...]], ...]
 GRID_NAMES = ("rows", "vectors", "lanes", "depth", "tasks")
+DEVICES = {"cpu": "cpu", "cuda": "cuda", "cuda:0": "cuda"}
 
 
 @dataclass(frozen=True)
 class Options:
     """Settings for compiling and running. All of them are part of the key of a compiled function."""
+
+    device: str = "cpu"
+    """Where a new tensor lies if neither an argument nor another tensor says: "cpu" or "cuda"."""
 
     debug: int = 0
     """1 prints each kernel as it is compiled. 2 also prints its time and rates whenever it runs."""
@@ -40,6 +44,7 @@ class Options:
     """About the longest that the search of one function takes."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "device", device_name(self.device))
         for name in ("debug", "verify", "threads", "beam"):
             value = getattr(self, name)
             if not isinstance(value, int) or value < 0:
@@ -57,6 +62,15 @@ class Options:
             if name not in known:
                 raise TypeError(f"unknown option {name!r}; the options are {', '.join(known)}")
         return replace(self, **changes)
+
+
+def device_name(device: object) -> str:
+    """The plain name of a device that a user has given."""
+    if isinstance(device, str) and device in DEVICES:
+        return DEVICES[device]
+    if isinstance(device, str) and device.startswith("cuda:"):
+        raise ValueError(f"unknown device {device!r}; 'cuda' is the first card that CUDA_VISIBLE_DEVICES lists")
+    raise ValueError(f"unknown device {device!r}; the devices are 'cpu' and 'cuda'")
 
 
 def _as_grid(given: object) -> Grid:

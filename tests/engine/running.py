@@ -6,16 +6,16 @@ from functools import partial
 
 import numpy as np
 
-from jitgrad.cpu.memory import Buffer
 from jitgrad.cpu.targets import host_target, on_host, target_named
 from jitgrad.engine import Compiled
+from jitgrad.engine.devices import device_named
 from jitgrad.engine.pipeline import Job, build_tiles, plan_function
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import evaluate as evaluate_extent
 from jitgrad.ir.interpreter import evaluate, run_kernel, run_tiles
 from jitgrad.ir.payloads import Function, Param
 from jitgrad.schedule.plan import BLOCK, Check, Group
-from jitgrad.settings import Options
+from jitgrad.settings import Options, current_options
 
 VERIFY = Options(verify=True)
 TARGETS = {name: on_host(target_named(name)) for name in ("avx2", "avx512", "neon")}
@@ -33,7 +33,10 @@ def trace(build, *arrays):
 
 
 def job_for(function, target=None, updates=(), constants=()):
-    return Job(function, target or replace(host_target(), cores=2), VERIFY, tuple(updates), frozenset(constants))
+    """Without a target, for the device that pytest was given."""
+    device = current_options().device
+    target = target or (replace(host_target(), cores=2) if device == "cpu" else device_named(device).target())
+    return Job(function, target, VERIFY, tuple(updates), frozenset(constants))
 
 
 def expected(function, arrays, sizes=None):
@@ -42,12 +45,12 @@ def expected(function, arrays, sizes=None):
 
 def call(compiled, arrays, sizes=None):
     """All the results, the updated parameters among them."""
-    executable = compiled.bind(sizes)
-    inputs = [Buffer.from_numpy(a, p.dtype) for a, p in zip(arrays, compiled.job.function.params, strict=True)]
-    outputs = [Buffer(dtype, shape) for dtype, shape in executable.outputs]
+    executable, storage = compiled.bind(sizes), device_named(compiled.job.target.device).storage
+    inputs = [storage.from_numpy(a, p.dtype) for a, p in zip(arrays, compiled.job.function.params, strict=True)]
+    outputs = [storage(dtype, shape) for dtype, shape in executable.outputs]
     for output in outputs:
-        output.view().reshape(-1).view(np.uint8)[:] = 0x7F
-    prepared = [Buffer(dtypes.uint8, (executable.prepared_bytes,))] if executable.prepared_bytes else []
+        output.write(np.full(output.nbytes, 0x7F, np.uint8).view(output.dtype.storage).reshape(output.shape))
+    prepared = [storage(dtypes.uint8, (executable.prepared_bytes,))] if executable.prepared_bytes else []
     if prepared:
         executable.prepare(*(buffer.address for buffer in inputs + prepared))
     executable.call(*(buffer.address for buffer in inputs + outputs + prepared))
