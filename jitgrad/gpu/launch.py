@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import compress, count, pairwise, repeat
+from operator import is_not
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,8 @@ class _Workspace:
 
     def __init__(self) -> None:
         self.memory: GpuBuffer | None = None
+        self.copies: list[GpuBuffer] = []
+        """Of the large arguments that lie on the host, until the call is queued."""
 
     def bases(self, program: Program, arguments: tuple[Any, ...]) -> Bases:
         """Queues the copies of the arguments that lie on the host."""
@@ -52,19 +55,21 @@ class _Workspace:
             raise TypeError(f"wrong number of arguments: this compiled function takes {program.arguments}")
         if _ADDRESSES_ONLY.issuperset(map(type, arguments)):
             return (*arguments, self._arena(program.arena_bytes), 0)
-        hosted = {n: memoryview(each) for n, each in enumerate(arguments) if type(each) is not int}
-        small = {n: data for n, data in hosted.items() if data.nbytes <= INLINE_BYTES}
-        offsets, end = {}, program.arena_bytes
-        for number, data in (small | hosted).items():
-            offsets[number] = end
-            end += _padded(data.nbytes, _HOST_ALIGNMENT)
-        bases = [*arguments, arena := self._arena(end), 0]
+        bases, joined, offsets = [*arguments, 0, 0], bytearray(), {program.arguments: 0}
+        for number in compress(count(), map(is_not, map(type, arguments), repeat(int))):
+            data = memoryview(arguments[number])
+            if data.nbytes <= INLINE_BYTES:  # one copy takes all of these
+                offsets[number] = program.arena_bytes + len(joined)
+                joined += data
+                joined += bytes(-data.nbytes % _HOST_ALIGNMENT)
+            else:
+                self.copies.append(copy := GpuBuffer(dtypes.uint8, (data.nbytes,)))
+                upload(copy.address, data)
+                bases[number] = copy.address
+        arena = self._arena(program.arena_bytes + len(joined))
+        upload(arena + program.arena_bytes, joined)
         for number, offset in offsets.items():
             bases[number] = arena + offset
-            if number not in small:
-                upload(arena + offset, np.frombuffer(hosted[number], np.uint8))
-        joined = [data.tobytes().ljust(_padded(data.nbytes, _HOST_ALIGNMENT)) for data in small.values()]
-        upload(arena + program.arena_bytes, b"".join(joined))
         return tuple(bases)
 
     def _arena(self, size: int) -> int:
@@ -76,10 +81,6 @@ class _Workspace:
                 values = "a compiled function's intermediate values on cuda"
                 raise MemoryError(f"cannot allocate {size:,} bytes for {values}") from None
         return self.memory.address + ALIGNMENT
-
-
-def _padded(size: int, alignment: int) -> int:
-    return size + -size % alignment
 
 
 _shared = _Workspace()
@@ -98,7 +99,10 @@ class _Straight:
 @on_card
 def _queue_straight(card: Driver, straight: _Straight, arguments: tuple[Any, ...]) -> None:
     workspace = _Workspace() if straight.is_vast else _shared
-    straight.run.queue(workspace.bases(straight.program, arguments))
+    try:
+        straight.run.queue(workspace.bases(straight.program, arguments))
+    finally:
+        workspace.copies.clear()
 
 
 @on_card

@@ -55,7 +55,7 @@ class GpuBuffer(Storage):
     def write(self, array: NDArray[Any]) -> None:
         if array.dtype != self.dtype.storage or not array.flags.c_contiguous:
             array = copy_converted(np.empty(self.shape, self.dtype.storage), array, self.dtype)
-        upload(self.address, array.reshape(-1).view(np.uint8))
+        upload(self.address, array.data)
 
     def view(self) -> NDArray[Any]:
         """A copy, once the queued work is done."""
@@ -68,16 +68,33 @@ class GpuBuffer(Storage):
         copy_on_card(other.address, self.address, self.nbytes)
         return other
 
+    def lend(self) -> None:
+        """Make ready for another library, whose streams may still use the memory after this buffer has died."""
+        synchronize()
+        _keep_past_a_wait(self)
+
 
 @on_card
-def upload(card: Driver, address: int, data: NDArray[np.uint8] | bytes) -> None:
+def _keep_past_a_wait(card: Driver, buffer: GpuBuffer) -> None:
+    if buffer.__del__ is not _nothing:
+        heir = object.__new__(GpuBuffer)
+        heir.__del__, buffer.__del__ = buffer.__del__, _nothing
+        card.hold(buffer, heir)
+
+
+def _nothing() -> None:
+    pass
+
+
+@on_card
+def upload(card: Driver, address: int, data: memoryview | bytearray) -> None:
     """Queue a copy of what `data` holds now. Large data goes through pinned memory, so the queue need not drain."""
-    if len(data) <= INLINE_BYTES:
-        if len(data):
+    if (size := memoryview(data).nbytes) <= INLINE_BYTES:
+        if size:
             card.pycuda.memcpy_htod_async(address, data)
         return
     source = np.frombuffer(data, np.uint8)
-    for start, (pinned, free) in zip(range(0, len(source), _PINNED_BYTES), _pinned_pieces(card), strict=False):
+    for start, (pinned, free) in zip(range(0, size, _PINNED_BYTES), _pinned_pieces(card), strict=False):
         piece = source[start : start + _PINNED_BYTES]
         free.synchronize()
         pinned[: len(piece)] = piece
