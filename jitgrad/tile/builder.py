@@ -31,6 +31,11 @@ def positions(count: int, place: int) -> Index:
     return index_of(UOp(Ops.IOTA, dtypes.int64, (), (count, *(1,) * place))) if count > 1 else 0
 
 
+def thread_number(threads: int) -> Index:
+    """Which of a GPU block's threads this is."""
+    return index_of(UOp(Ops.THREAD, dtypes.int64, (), threads)) if threads > 1 else 0
+
+
 def first_of(index: Index) -> Index:
     """A tile's index at its first row and lane."""
     return substitute(index, {node: 0 for node in node_of(index).toposort() if node.op is Ops.IOTA})
@@ -69,8 +74,7 @@ def select(condition: UOp, if_true: UOp, if_false: UOp) -> UOp:
 class Builder:
     def __init__(self, task: UOp, threads: int = 1) -> None:
         self.threads = threads
-        self.thread: Index = index_of(UOp(Ops.THREAD, dtypes.int64, (), threads)) if threads > 1 else 0
-        """The number of this thread in a GPU's block."""
+        self.thread = thread_number(threads)
         self._blocks: list[list[UOp]] = [[]]
         self._counters = [task]
         self._last_writes: dict[UOp, UOp] = {}
