@@ -11,6 +11,7 @@ from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import index_of, upper
 from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.ir.target import Target
+from jitgrad.schedule.axes import Axes
 from jitgrad.schedule.contraction import contiguous_axis, main_load
 from jitgrad.schedule.cost import HEAVY, OP_COSTS
 from jitgrad.schedule.fusion import row_axes
@@ -38,7 +39,7 @@ class SweepPlanner:
         self.in_order = list(self.stores[0].bound_ranges[: self.stores[0].arg.ordered])
         self.rows = row_axes(kernel.body) - set(scans)
         self.stored = {axis for store in self.stores for axis in store.bound_ranges}
-        self.order = self._loop_order()
+        self.order = Axes(kernel).in_memory_order
         self.shared: Counter[UOp] = Counter()
         """For each tiny axis, how much work does not vary along it."""
         self.scopes = self._scopes()
@@ -47,19 +48,6 @@ class SweepPlanner:
         floats = any(node.dtype in dtypes.HALVES or node.dtype is dtypes.float32 for node in self.scopes)
         wide = any(node.dtype is dtypes.float64 and node.ranges for node in self.scopes)
         self.lanes = target.vector_bytes // (8 if wide else 4 if floats else max(sizes))
-
-    def _loop_order(self) -> list[UOp]:
-        """Rows, then the other stored axes, then the reduced ones; each lot in the order that memory has them."""
-        source, widest = main_load(self.kernel.body), max(self.stores, key=lambda store: len(store.bound_ranges))
-        free = [axis for axis in self.stored if axis not in self.in_order and axis is not self.scanned]
-        free.sort(key=lambda axis: (axis not in self.rows, -distance(widest, axis), axis.arg))
-        order = [*self.in_order, *free, *([self.scanned] if self.scanned else [])]
-        for node in reversed(self.kernel.folds):
-            source = main_load(node)
-            order += sorted(node.bound_ranges, key=lambda axis: -distance(source, axis) if source else 0)
-        order = list(dict.fromkeys(order))
-        dependent = {other for axis in order for other in axis.src[0].ranges}
-        return sorted(order, key=lambda axis: axis not in dependent)
 
     def _scopes(self) -> dict[UOp, frozenset[UOp]]:
         """The loops around each operation, once it is lifted out of those that it does not vary with."""

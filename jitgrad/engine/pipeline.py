@@ -186,4 +186,6 @@ def plan_function(job: Job, observe: Observer | None = None) -> Plan:
 
 def build_tiles(kernel: Kernel, target: Target, options: Options) -> TileKernel:
     tiles: TileKernel = KERNEL_PASSES.run(kernel, target, bool(options.verify))
+    if options.verify and target.is_gpu:
+        verify_tiles(tiles, target)
     return tiles

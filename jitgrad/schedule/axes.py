@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.schedule.contraction import Contraction
+from jitgrad.schedule.contraction import Contraction, main_load
 from jitgrad.schedule.fusion import row_axes
 from jitgrad.schedule.loops import Kind, Loop, Schedule
 from jitgrad.schedule.plan import Kernel
+from jitgrad.schedule.ranges import distance
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,18 @@ class Axes:
     def rows(self) -> frozenset[UOp]:
         """Those whose points are independent of one another."""
         return row_axes(self.kernel.body).difference(self.scanned, self.in_order)
+
+    @cached_property
+    def in_memory_order(self) -> list[UOp]:
+        """Rows, then the other stored axes, then the reduced ones; each lot in the order that memory has them."""
+        widest = max(self.kernel.body.src, key=lambda store: len(store.bound_ranges))
+        free = [axis for axis in self.stored if axis not in self.in_order and axis not in self.scanned]
+        free.sort(key=lambda axis: (axis not in self.rows, -distance(widest, axis), axis.arg))
+        order = [*self.in_order, *free, *self.scanned]
+        for node in reversed(self.kernel.folds):
+            source = main_load(node)
+            order += sorted(node.bound_ranges, key=lambda axis: -distance(source, axis) if source else 0)
+        return sorted(dict.fromkeys(order), key=lambda axis: axis not in self.deciding)
 
     @cached_property
     def nests(self) -> frozenset[frozenset[UOp]]:

@@ -21,7 +21,8 @@ MAX_RUN = 512
 MAX_TILE_ROWS = 512
 """Registers for one value. Each is an instruction in every operation on it, and a 7 by 7 window of 8 vectors fits."""
 
-_DEPTH = {Kind.THREAD: 0, Kind.SERIAL: 1, Kind.REDUCE: 1, Kind.UPCAST: 2, Kind.VECTOR: 3}
+_DEPTH = {Kind.THREAD: 0, Kind.SERIAL: 1, Kind.REDUCE: 1, Kind.UPCAST: 2, Kind.LOCAL: 2, Kind.GROUP: 2, Kind.VECTOR: 3}
+_OF_BLOCKS = (Kind.LOCAL, Kind.GROUP)
 
 
 def check_schedule(kernel: Kernel, schedule: Schedule, target: Target) -> None:
@@ -33,15 +34,15 @@ def check_schedule(kernel: Kernel, schedule: Schedule, target: Target) -> None:
 def objection(axes: Axes, schedule: Schedule, target: Target) -> str | None:
     """The first rule that a schedule breaks. Each lot of rules may rely on those before it."""
     family = _contract_faults if schedule.contract else _sweep_faults
-    for faults in (_form_faults, _order_faults, _tile_faults, _stage_faults, family, _size_faults):
+    for faults in (_form_faults, _order_faults, _tile_faults, _thread_faults, _stage_faults, family, _size_faults):
         for reason in faults(axes, schedule, target):
             return reason
     return None
 
 
 def tile_size(schedule: Schedule, axis: UOp) -> int:
-    """The steps of an axis in one register tile."""
-    return schedule.count(axis, Kind.UPCAST) * schedule.count(axis, Kind.VECTOR)
+    """The steps of an axis in one register tile, over all the threads of a GPU's block."""
+    return math.prod(schedule.count(axis, kind) for kind in (Kind.UPCAST, *_OF_BLOCKS, Kind.VECTOR))
 
 
 def longest(axis: UOp) -> int:
@@ -84,13 +85,13 @@ def _form_faults(axes: Axes, schedule: Schedule, target: Target) -> Iterator[str
     for loop in schedule.loops:
         if loop.axis not in axes.all:
             yield f"{_name(loop.axis)} is not an axis of the kernel"
-        if loop.kind not in _DEPTH:
+        if loop.kind in _OF_BLOCKS and not target.is_gpu:
             yield f"a CPU has no {loop.kind.value} loops"
         if loop.count is not None and (type(loop.count) is not int or loop.count < 1):
             yield f"a loop over {_name(loop.axis)} must have a whole number of passes from 1 up, not {loop.count!r}"
     depths = [_DEPTH[loop.kind] for loop in schedule.loops]
     if depths != sorted(depths):
-        yield "thread loops come first, then serial and reduce loops, then upcast loops, then vectors"
+        yield "thread loops come first, then serial and reduce loops, then upcast, local and group loops, then vectors"
     for axis in axes.all:
         pieces = [loop for loop in schedule.loops if loop.axis is axis]
         walks = [loop.kind for loop in pieces if _DEPTH[loop.kind] < 2]
@@ -135,6 +136,27 @@ def _tile_faults(axes: Axes, schedule: Schedule, target: Target) -> Iterator[str
     for nest in axes.nests:
         if len(nest & vectors) > 1:
             yield f"{' and '.join(sorted(map(_name, nest & vectors)))} meet, so only one of them can be a vector"
+
+
+def _thread_faults(axes: Axes, schedule: Schedule, target: Target) -> Iterator[str]:
+    if not target.is_gpu or schedule.contract:
+        return
+    pieces = [loop for loop in schedule.loops if loop.kind in _OF_BLOCKS]
+    for loop in pieces:
+        if (loop.count or 0).bit_count() != 1 or sum(other.axis is loop.axis for other in pieces) > 1:
+            yield f"{_name(loop.axis)} can have one loop over a block's threads, with a power of two of passes"
+        if (loop.kind is Kind.LOCAL) != (loop.axis in axes.rows):
+            yield f"{_name(loop.axis)} cannot be {loop.kind.value}: rows are local, and what lies in a row is a group's"
+    grouped = frozenset(schedule.axes(Kind.GROUP))
+    if len({schedule.count(axis, Kind.GROUP) for axis in grouped}) > 1:
+        yield "all group loops run on the same threads, so they need the same count"
+    for nest in axes.nests:
+        if len(nest & grouped) > 1:
+            yield f"{' and '.join(sorted(map(_name, nest & grouped)))} meet, so a group can share only one of them"
+    if schedule.threads > target.max_threads or (grouped and schedule.threads < target.warp_size):
+        yield f"a block has at most {target.max_threads} threads, and whole warps for a group, not {schedule.threads}"
+    if schedule.prefetch or any(stage.place is Place.ROW for stage in schedule.stages):
+        yield "a GPU keeps a row in its register tile, and neither stages nor prefetches it"
 
 
 def _stage_faults(axes: Axes, schedule: Schedule, target: Target) -> Iterator[str]:

@@ -17,11 +17,15 @@ from jitgrad.schedule.ranges import reindex
 
 class Kind(Enum):
     THREAD = "thread"
-    """The passes are tasks, which threads share out."""
+    """The passes are tasks, which threads share out. On a GPU each is a block."""
     SERIAL = "serial"
     REDUCE = "reduce"
     UPCAST = "upcast"
     """The passes are rows of one tile, held in registers together."""
+    LOCAL = "local"
+    """The passes are threads of a GPU's block, on rows of their own. A later loop's threads are closer together."""
+    GROUP = "group"
+    """The passes are threads that work on one row together. All such loops of a kernel run on the same threads."""
     VECTOR = "vector"
     """The passes are lanes of a vector."""
 
@@ -86,6 +90,12 @@ class Schedule:
     def axes(self, *kinds: Kind) -> list[UOp]:
         """The axes that have a piece of these kinds, outermost first."""
         return list(dict.fromkeys(loop.axis for loop in self.loops if loop.kind in kinds))
+
+    @property
+    def threads(self) -> int:
+        """The size of a GPU's block."""
+        group = max((loop.count or 1 for loop in self.loops if loop.kind is Kind.GROUP), default=1)
+        return group * math.prod(loop.count or 1 for loop in self.loops if loop.kind is Kind.LOCAL)
 
     def stage_of(self, value: UOp) -> Stage | None:
         return next((stage for stage in self.stages if stage.value is value), None)

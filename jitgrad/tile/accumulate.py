@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from jitgrad.ir import DType, Ops, UOp, dtypes
@@ -22,12 +22,16 @@ def combine(op: Ops, total: UOp, value: UOp) -> UOp:
 
 @dataclass(frozen=True)
 class Accumulator:
-    """One running value for each element of a tile. The tile axes at `places` are reduced at the end."""
+    """One running value for each element of a tile. The tile axes at `places` are reduced at the end.
+
+    `across(op, value)` then reduces over the threads that shared the work.
+    """
 
     op: Ops
     dtype: DType
     shape: TileShape
     places: Sequence[int]
+    across: Callable[[Ops, UOp], UOp]
 
     def start(self) -> State:
         return (filled(self.op, self.dtype, self.shape),)
@@ -39,20 +43,26 @@ class Accumulator:
         return state
 
     def finish(self, state: State) -> UOp:
-        return reduce(self.op, state[0], self.places)
+        return self._total(self.op, state[0])
+
+    def _total(self, op: Ops, value: UOp) -> UOp:
+        return self.across(op, reduce(op, value, self.places))
 
 
+@dataclass(frozen=True)
 class BlockedSum(Accumulator):
-    """A long sum of floats: short runs are added into float64 totals, so that the error does not grow with length."""
+    """A long sum of floats: short runs are added into `wide` totals, so that the error does not grow with length."""
+
+    wide: DType
 
     def start(self) -> State:
-        return filled(Ops.ADD, self.dtype, self.shape), self._narrowed(filled(Ops.ADD, dtypes.float64, self.shape))
+        return filled(Ops.ADD, self.dtype, self.shape), self._narrowed(filled(Ops.ADD, self.wide, self.shape))
 
     def pause(self, state: State) -> State:
-        return filled(Ops.ADD, self.dtype, self.shape), state[1] + self._narrowed(state[0]).cast(dtypes.float64)
+        return filled(Ops.ADD, self.dtype, self.shape), state[1] + self._narrowed(state[0]).cast(self.wide)
 
     def finish(self, state: State) -> UOp:
-        return reduce(Ops.ADD, self.pause(state)[1], self.places).cast(self.dtype)
+        return self.across(Ops.ADD, reduce(Ops.ADD, self.pause(state)[1], self.places).cast(self.dtype))
 
     def _narrowed(self, value: UOp) -> UOp:
         return reduce(Ops.ADD, value, [place for place in self.places if place])
@@ -75,7 +85,7 @@ class FirstMaximum(Accumulator):
 
     def finish(self, state: State) -> UOp:
         best, place = state
-        if self.places:
-            wins = best.eq(reduce(Ops.MAX, best, self.places)) | best.ne(best)
-            place = reduce(Ops.MIN, wins.where(place, self.position.highest), self.places)
+        if (greatest := self._total(Ops.MAX, best)) is not best:
+            wins = best.eq(greatest) | best.ne(best)
+            place = self._total(Ops.MIN, wins.where(place, self.position.highest))
         return place.cast(dtypes.int64)

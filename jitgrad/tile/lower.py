@@ -20,7 +20,7 @@ def lower_kernel(body: UOp, schedule: Schedule) -> TileKernel:
     counts = {axis: ceil_div(extent_of(axis), schedule.block(axis)) for axis in schedule.axes(Kind.THREAD)}
     tasks = element_count(tuple(counts.values()))
     task = UOp(Ops.VARIABLE, dtypes.int64, (), Variable("task", (), (0, min(max(upper(tasks) - 1, 0), 2**48))))
-    builder = Builder(task)
+    builder = Builder(task, schedule.threads)
 
     def run_task(rest: Index, _: State) -> State:
         blocks: dict[UOp, Block] = {}
@@ -35,7 +35,8 @@ def lower_kernel(body: UOp, schedule: Schedule) -> TileKernel:
         tasks = 1
     else:
         run_task(index_of(task), ())
-    return TileKernel(kernel_name(body, schedule), tuple(arguments_of(body)), task, tasks, builder.finish())
+    arguments = tuple(arguments_of(body))
+    return TileKernel(kernel_name(body, schedule), arguments, task, tasks, builder.finish(), schedule.threads)
 
 
 def loop_counts(schedule: Schedule) -> list[tuple[Kind, str]]:

@@ -78,17 +78,17 @@ class Scope:
             mask = all_of((mask, self.valid(node.ranges)))
         return self.builder.load(memory, index, mask)
 
-    def store(self, stores: Sequence[UOp]) -> None:
-        """Run STOREs whose ranges are all bound."""
+    def store(self, stores: Sequence[UOp], only: UOp = TRUE) -> None:
+        """Run STOREs whose ranges are all bound, where `only` holds."""
         values = [self.value(store.src[2]) for store in stores]
         if len(stores) > 1:
             self.builder.compute(values)
         for store, value in zip(stores, values, strict=True):
             memory, index = store.src[0], index_of(self.value(store.src[1]))
-            mask = all_of((self.value(store.src[3]), self.valid(store.bound_ranges)))
+            mask = all_of((self.value(store.src[3]), self.valid(store.bound_ranges), only))
             if store.arg.accumulate:
                 value = self.builder.load(memory, index, mask, again=True) + value
-            self.builder.store(memory, index, value, mask)
+            self.builder.store(memory, index, value, mask, store.arg.atomic)
 
     def nest(
         self,

@@ -13,21 +13,45 @@ from dataclasses import replace
 from functools import partial
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import ceil_div, index_of, tested_index, upper
+from jitgrad.ir.affine import TRUE, ceil_div, index_of, tested_index, upper
 from jitgrad.ir.payloads import Index, Reduction
 from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.fusion import row_axes
 from jitgrad.schedule.loops import Kind, Schedule
 from jitgrad.schedule.ranges import dense_strides, extent_of, nodes_of, offset, stride_of
 from jitgrad.tile.accumulate import Accumulator, BlockedSum, FirstMaximum, filled
-from jitgrad.tile.builder import CACHE_LINE, Builder, State, expand, first_of, positions, reduce, shape_of
+from jitgrad.tile.builder import (
+    CACHE_LINE,
+    Builder,
+    State,
+    expand,
+    first_of,
+    positions,
+    reduce,
+    shape_of,
+    thread_number,
+)
 from jitgrad.tile.scope import Scope
+from jitgrad.tile.threads import Team, across, running
 from jitgrad.tile.walk import Binding, Block, Interior, Remainder, Tile, Walk, interior_of
 
 RUN_LENGTH = 32
 """How many floats are added in turn before they join a wider total. 32 times 0.1 is within 3e-7 in float32."""
 MAX_SPLIT_NODES = 300
 """A longer kernel is not written twice more to run its interior without masks."""
+
+
+def teams_of(schedule: Schedule) -> dict[UOp, Team]:
+    """The threads of a GPU's block that run along each axis."""
+    teams: dict[UOp, Team] = {}
+    group, stride = None, 1
+    for loop in reversed(schedule.loops):
+        if loop.kind is Kind.LOCAL or (loop.kind is Kind.GROUP and not group):
+            teams[loop.axis] = Team(loop.count or 1, stride)
+            group, stride = teams[loop.axis] if loop.kind is Kind.GROUP else group, stride * teams[loop.axis].count
+        elif loop.kind is Kind.GROUP and group:
+            teams[loop.axis] = group
+    return teams
 
 
 def tiles_of(schedule: Schedule) -> dict[UOp, Tile]:
@@ -37,6 +61,12 @@ def tiles_of(schedule: Schedule) -> dict[UOp, Tile]:
     for axis in [*reversed(schedule.axes(Kind.UPCAST)), *schedule.axes(*Kind)]:
         rows, lanes = schedule.count(axis, Kind.UPCAST), schedule.count(axis, Kind.VECTOR)
         tiles[axis] = tiles.get(axis) or Tile(rows, lanes, next(places) if rows > 1 and lanes == 1 else 1)
+    if teams := teams_of(schedule):
+        last = {loop.axis: loop.kind for loop in schedule.loops if loop.kind is not Kind.VECTOR}
+        thread = thread_number(schedule.threads)
+        for axis, tile in tiles.items():
+            adjacent = axis in teams and last[axis] is Kind.UPCAST
+            tiles[axis] = replace(tile, team=teams.get(axis, Team()), thread=thread, adjacent=adjacent)
     return tiles
 
 
@@ -44,6 +74,7 @@ class Sweeps:
     def __init__(self, body: UOp, schedule: Schedule, blocks: Mapping[UOp, Block]) -> None:
         self.body, self.schedule, self.blocks = body, schedule, blocks
         self.tiles = tiles_of(schedule)
+        self.grouped = schedule.axes(Kind.GROUP)
         self.order = schedule.axes(Kind.SERIAL, Kind.REDUCE)
         nodes = body.toposort()
         self.conditions = [node for node in nodes if tested_index(node) is not None and len(nodes) <= MAX_SPLIT_NODES]
@@ -68,6 +99,9 @@ class Sweeps:
     def _walk(self, scope: Scope, axis: UOp) -> Walk:
         tile, extent = self.tiles[axis], scope.index(extent_of(axis))
         walk = Walk(extent, tile, self.blocks.get(axis))
+        if self.schedule.threads > 1:  # masks are cheap there, unless they cut through vectors
+            masks_all = axis in self.rows and extent % tile.run[0] == 0
+            return replace(walk, remainder=Remainder.ALWAYS if masks_all else Remainder.SAME)
         if scope.on_border:
             return replace(walk, remainder=Remainder.ALWAYS)
         turned = tile.lanes == 1 and tile.rows >= 8  # a transpose needs all its rows
@@ -86,8 +120,16 @@ class Sweeps:
             for store in self.body.src:
                 sweeps.setdefault(frozenset(store.bound_ranges) - self.rows, []).append(store)
             for axes, stores in sweeps.items():
-                self._nest(scope, axes, stores, partial(Scope.store, stores=stores))
+                self._nest(scope, axes, stores, partial(Scope.store, stores=stores, only=self._writers(scope, axes)))
         scope.staged.clear()
+
+    def _group(self, axes: Iterable[UOp]) -> Team:
+        """The threads that share these axes of a row between them."""
+        return next((self.tiles[axis].team for axis in axes if axis in self.grouped), Team())
+
+    def _writers(self, scope: Scope, axes: Iterable[UOp]) -> UOp:
+        """What a whole group computes alike, one of its threads stores."""
+        return TRUE if self._group(axes).count > 1 else self._group(self.grouped).leads(scope.builder.thread)
 
     def _run_folds(self, roots: Sequence[UOp], scope: Scope, coming: Sequence[UOp]) -> None:
         """Run every reduction under `roots` that needs none of the `coming` ranges."""
@@ -105,7 +147,7 @@ class Sweeps:
     def _run_siblings(self, scope: Scope, folds: Sequence[UOp]) -> None:
         axes = self._ordered(folds[0].bound_ranges)
         seeks = any(node.arg is Ops.ARGMAX for node in folds)
-        whole = [] if seeks else [a for a in axes if self.tiles[a].lanes == 1 and self.tiles[a].rows == extent_of(a)]
+        whole = [] if seeks else [a for a in axes if self.tiles[a].size == self.tiles[a].rows == extent_of(a)]
         looped = [axis for axis in axes if axis not in whole]
         pause_at = self._pause_point(looped) if any(map(_is_float_sum, folds)) else None
         accumulators = [self._accumulator(scope, node, looped, pause_at is not None) for node in folds]
@@ -175,10 +217,15 @@ class Sweeps:
     def _accumulator(self, scope: Scope, node: UOp, looped: Sequence[UOp], long: bool) -> Accumulator:
         tiles = [self.tiles[axis] for axis in looped]
         shape = shape_of(*(scope.bindings[axis].index for axis in node.ranges), *(tile.offsets for tile in tiles))
-        fields = (node.arg, node.src[0].dtype, shape, [place for tile in tiles for place in tile.places])
+        together = partial(across, scope.builder, team=self._group(looped))
+        fields = (node.arg, node.src[0].dtype, shape, [place for tile in tiles for place in tile.places], together)
         if node.arg is Ops.ARGMAX:
             return FirstMaximum(*fields, dtypes.int32 if looped[0].vmax < 2**30 else dtypes.int64)
-        return (BlockedSum if long and _is_float_sum(node) else Accumulator)(*fields)
+        if not long or not _is_float_sum(node):
+            return Accumulator(*fields)
+        steps = math.prod(upper(ceil_div(extent_of(axis), self.tiles[axis].size)) for axis in looped)
+        spares_float64 = self.schedule.threads > 1 and 2 * steps <= RUN_LENGTH**2  # most GPUs are slow at it
+        return BlockedSum(*fields, node.dtype if spares_float64 else dtypes.float64)
 
     # Values that one sweep over a row keeps for the later ones.
 
@@ -205,19 +252,23 @@ class Sweeps:
         return scope.builder.load(memory, self._kept_index(scope, value))
 
     def _run_scan(self, scope: Scope, scan: UOp) -> None:
-        """float32 sums run in float64, so that their error does not grow along the row."""
+        """float32 sums run in float64, so that their error does not grow along the row. A group's carry alone does."""
         axis, op, tile = scan.src[1], scan.arg, self.tiles[scan.src[1]]
         dtype = dtypes.float64 if op is Ops.ADD and scan.dtype is dtypes.float32 else scan.dtype
+        local = scan.dtype if tile.team.count > 1 else dtype
 
         def step(binding: Binding, state: State) -> State:
             inner = scope.bind(axis, binding)
-            value = _spread(inner.value(scan.src[0]).cast(dtype), inner, [axis])
-            prefix = value
+            value = _spread(inner.value(scan.src[0]).cast(local), inner, [axis])
+            prefix, total = value, reduce(op, value, tile.places)
             if tile.lanes > 1:
-                prefix = UOp(Ops.CUMULATIVE, dtype, (value,), Reduction(op, (len(value.shape) - 1,)))
-            inner.values[scan] = prefix.apply(op, state[0], prefix).cast(scan.dtype)
-            inner.store(self.body.src)
-            return (value.apply(op, state[0], reduce(op, value, tile.places)),)
+                prefix = UOp(Ops.CUMULATIVE, local, (value,), Reduction(op, (len(value.shape) - 1,)))
+            if tile.team.count > 1:
+                before, total = running(scope.builder, op, total, tile.team)
+                prefix = prefix.apply(op, before, prefix)
+            inner.values[scan] = prefix.apply(op, state[0].cast(local), prefix).cast(scan.dtype)
+            inner.store(self.body.src, self._writers(scope, [axis]))
+            return (state[0].apply(op, state[0], total.cast(dtype)),)
 
         carry = filled(op, dtype, shape_of(*(scope.bindings[other].index for other in scan.ranges - {axis})))
         Walk(scope.index(extent_of(axis)), tile, remainder=Remainder.SAME).run(scope.builder, step, (carry,))

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import divide, index_of, node_of, nonnegative
-from jitgrad.ir.payloads import Index
+from jitgrad.ir.payloads import Index, identity
 from jitgrad.ir.tiles import WARP
-from jitgrad.tile.accumulate import filled
 from jitgrad.tile.builder import Builder, positions, reduce, select, shape_of
 
 
@@ -70,7 +69,7 @@ def across(builder: Builder, op: Ops, value: UOp, team: Team) -> UOp:
 
 def running(builder: Builder, op: Ops, value: UOp, team: Team) -> tuple[UOp, UOp]:
     """The reductions of each element of a tile over the members before this one, and over them all."""
-    nothing, near = filled(op, value.dtype, ()), team.in_warp
+    nothing, near = UOp.const(value.dtype, identity(op, value.dtype)), team.in_warp
     before = nothing
     for distance in _doublings(near.count):
         other = exchange(builder, value, distance * team.stride)

@@ -26,23 +26,37 @@ from jitgrad.ir.payloads import Index
 from jitgrad.ir.shapes import element_count
 from jitgrad.schedule.ranges import estimate
 from jitgrad.tile.builder import Builder, State, positions
+from jitgrad.tile.threads import Team
 
 
 @dataclass(frozen=True)
 class Tile:
-    """An axis's part of a tile: `rows` along the tile axis `place` from the end, each of `lanes` elements."""
+    """An axis's part of a tile: `rows` along the tile axis `place` from the end, each of `lanes` elements.
+
+    On a GPU the threads of a `team` have one such part each. They take the rows in turn, unless those are `adjacent`.
+    """
 
     rows: int = 1
     lanes: int = 1
     place: int = 1
+    team: Team = Team()  # noqa: RUF009 (frozen)
+    thread: Index = 0
+    adjacent: bool = False
 
     @property
     def size(self) -> int:
-        return self.rows * self.lanes
+        return self.rows * self.lanes * self.team.count
 
     @property
     def offsets(self) -> Index:
-        return positions(self.rows, self.place) * self.lanes + positions(self.lanes, 0)
+        row, member = positions(self.rows, self.place), self.team.member(self.thread)
+        vector = member * self.rows + row if self.adjacent else row * self.team.count + member
+        return vector * self.lanes + positions(self.lanes, 0)
+
+    @property
+    def run(self) -> tuple[int, int]:
+        """The length and the place of the tile axis along which a thread's elements are next to one another."""
+        return (self.rows, self.place) if self.adjacent and self.lanes == 1 else (self.lanes, 0)
 
     @property
     def places(self) -> list[int]:
@@ -144,7 +158,10 @@ class _Tiles:
 
     def visit(self, start: Index, tile: Tile, state: State, masked: bool, border: bool = False) -> State:
         index = start + tile.offsets
-        valid = nonnegative(self.walk.extent - 1 - index) if masked and tile.size > 1 else TRUE
+        # A GPU moves a vector at once only if a single flag masks it.
+        whole = tile.thread != 0 and self.walk.extent % tile.run[0] == 0
+        tested = index - positions(*tile.run) if whole else index
+        valid = nonnegative(self.walk.extent - 1 - tested) if masked and tile.size > 1 else TRUE
         held = self.walk.interior.conditions if self.walk.interior and not masked else frozenset()
         return self.body(Binding(index, start, valid, border, held), state)
 
