@@ -20,7 +20,7 @@ from jitgrad.ir.affine import ceil_div, divide, index_of, maximum, nonnegative, 
 from jitgrad.ir.payloads import Index
 from jitgrad.schedule.contraction import Contraction
 from jitgrad.schedule.loops import Kind, Schedule, Stage
-from jitgrad.schedule.ranges import dense_strides, extent_of, offset
+from jitgrad.schedule.ranges import dense_strides, extent_of, offset, stride_of
 from jitgrad.tile.accumulate import combine, filled
 from jitgrad.tile.builder import CACHE_LINE, Builder, State, first_of, positions, shape_of
 from jitgrad.tile.scope import Scope
@@ -135,7 +135,8 @@ class Contract:
         line = CACHE_LINE // right.dtype.itemsize
         lines = -(-tile.size // line)
         each = -(-lines // max(turns, 1))
-        ahead = tile.size * math.prod(map(self.schedule.block, self.reduced))
+        packed = stride_of(right, self.columns) is None
+        ahead = tile.size * (math.prod(map(self.schedule.block, self.reduced)) if packed else 1)
         start = first_of(scope.index(index_of(right.src[1])))
         scope.builder.prefetch(right.src[0], start + ahead + (turn * each % lines + positions(each, 1)) * line)
 
