@@ -2,9 +2,10 @@
 
 import gc
 import re
+import subprocess
+import sys
 import time
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -115,10 +116,10 @@ def _wait_until_idle() -> None:
 
 
 def import_seconds(contestant: str) -> float:
-    """On top of NumPy."""
-    start = time.perf_counter()
-    import_module(CONTESTANTS[contestant].packages[0])
-    return time.perf_counter() - start
+    """On top of NumPy, in a bare interpreter: this process has much of the standard library loaded already."""
+    package = CONTESTANTS[contestant].packages[0]
+    script = f"import numpy, time; start = time.perf_counter(); import {package}; print(time.perf_counter() - start)"
+    return float(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.split()[-1])
 
 
 def first_call_seconds(job: Job) -> float:
