@@ -62,7 +62,7 @@ class Code:
 
     def shuffle(self, dtype: DType, lanes: int, first: str, second: str, picks: Iterable[int]) -> str:
         """Lanes picked from two vectors laid end to end. `second` may be "poison"."""
-        order = list(picks)
+        order = [f"i32 {pick}" for pick in picks]
         vector = f"<{lanes} x {_ELEMENTS[dtype]}>"
-        mask = f"<{len(order)} x i32> {constant_vector(dtypes.int32, order)}"
+        mask = f"<{len(order)} x i32> <{', '.join(order)}>"
         return self.value(f"shufflevector {vector} {first}, {vector} {second}, {mask}")
