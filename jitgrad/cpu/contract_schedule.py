@@ -159,6 +159,11 @@ class ContractPlanner:
         stays = rows * self.depth * self.itemsize <= self.target.l2_bytes // 2
         return self.right in self.constant and stays and weights > self.target.l2_bytes // 4
 
+    def _skims(self) -> bool:
+        """Whether a large right operand is read where it lies, a narrow panel at a time, with little work to hide it."""
+        large = points(self.right.ranges) * self.itemsize > 2 * self.target.l2_bytes * self.target.cores
+        return large and not self._stages_right() and points(self.contraction.own_axes(self.left)) <= 3 * MAX_HEIGHT
+
     def _stage(self, operand: UOp, axis: UOp, width: int | None, tiles: dict[UOp, int]) -> Stage:
         steps = self._steps()
         tasks = math.prod(-(-tile_count(a, steps[a]) // count) for a, count in tiles.items() if a not in operand.ranges)
@@ -252,7 +257,7 @@ class ContractPlanner:
             Loop(tile.columns, Kind.UPCAST, tile.width),
             Loop(tile.columns, Kind.VECTOR, self.lanes),
         )
-        return Schedule(loops, tuple(self._stages(tiles)), contract=True, prefetch=self._streams())
+        return Schedule(loops, tuple(self._stages(tiles)), contract=True, prefetch=self._streams() or self._skims())
 
 
 @cache

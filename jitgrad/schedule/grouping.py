@@ -1,364 +1,119 @@
 """Run a chain of kernels block by block, so that what passes between them stays in one thread's cache.
 
 This is how attention's scores never reach memory, however it was written, and how a stencil is tiled across steps.
-The last kernel's axes are cut into blocks. Each kernel before it computes what the next ones read of a block, with a
-halo if they reach further.
 """
 
 from __future__ import annotations
 
-import heapq
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
-from jitgrad.ir import Ops, UOp
+from jitgrad.ir import UOp
 from jitgrad.ir.affine import (
-    coefficient_of,
     divide,
     index_of,
     lone_atom,
-    lower,
     maximum,
     minimum,
     node_of,
-    ranges_of,
     size,
     upper,
 )
 from jitgrad.ir.payloads import Index, Shape
-from jitgrad.ir.shapes import with_extent
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
-from jitgrad.schedule.contraction import Contraction
+from jitgrad.schedule.chains import Chain, ChainFinder, Reach, contraction_of, stored_at
 from jitgrad.schedule.layout import choose_order
 from jitgrad.schedule.masking import skip_masked
-from jitgrad.schedule.packing import constant_buffers
 from jitgrad.schedule.plan import BLOCK, Group, Kernel, Plan, Step
-from jitgrad.schedule.ranges import dense_strides, distance, extent_of, new_range, nodes_of, offset, points, reindex
-
-MAX_MEMBERS = 16
-DWARFED = 3
-HUGE = 32
-"""Buffers this many times the cache are worth keeping out of memory even if a block of them overflows it."""
-MAX_HALO_SHARE = 0.3
-MIN_RUN_BYTES = 4096
-"""A block of a stencil is a stretch of memory at least this long, or the prefetchers lose track."""
+from jitgrad.schedule.ranges import dense_strides, distance, extent_of, new_range, offset, points, reindex
 
 
-@dataclass(frozen=True)
-class Reach:
-    """The part of a kernel that a block needs: along `axis`, from `before` to `after` around the block's own ends."""
+class Local(NamedTuple):
+    """A block's part of a buffer: the element at some coordinates lies at `start` plus them times the `strides`."""
 
-    axis: UOp
-    singles: Mapping[UOp, UOp]
-    """For each axis of the last kernel that a block could take one step of, this kernel's range that follows it."""
-    scale: int = 1
-    before: int = 0
-    after: int = 0
-
-    def length(self, block: int) -> int:
-        return self.scale * block + self.after - self.before
+    memory: UOp
+    strides: Shape
+    start: Index
 
 
-@dataclass(frozen=True)
-class Chain:
-    """`members` are in the plan's order. What the `local` ones write is read by no other step."""
+class Blocking:
+    """Rewrites a chain's kernels to work on one block, which a run-time size numbers."""
 
-    members: dict[Kernel, Reach]
-    local: set[Kernel]
-    singles: list[UOp]
-    block: int
-    fits: bool
-
-
-class Grouper:
-    def __init__(self, plan: Plan, target: Target) -> None:
-        self.plan, self.target = plan, target
-        self.places = {step: place for place, step in enumerate(plan.steps)}
-        self.readers: dict[UOp, list[Step]] = defaultdict(list)
-        self.writers: dict[UOp, list[Step]] = defaultdict(list)
-        for step in plan.steps:
-            for memory in step.reads:
-                self.readers[memory].append(step)
-            for memory in step.writes:
-                self.writers[memory].append(step)
-        self.least_bytes = target.l2_bytes
-        """A smaller buffer stays in the caches without help."""
-        self.updates = dict(plan.updates)
-        self.constants = constant_buffers(plan)
-        self.taken: set[Step] = {step for step in plan.steps if step.writes and step.writes <= self.constants}
-
-    def _is_plain(self, step: Step) -> bool:
-        """Whether a step is a kernel that any part of can run alone, and that loses no write in place by joining."""
-        if not isinstance(step, Kernel) or step.is_ordered or step in self.taken:
-            return False
-        (store,) = step.body.src
-        static = not nodes_of(step.body, Ops.SIZE)
-        return static and store in self.plan.coordinates and self.updates.get(store.src[0]) not in step.reads
-
-    def _producer(self, memory: UOp) -> Kernel | None:
-        writers = self.writers[memory]
-        if len(writers) != 1 or not self._is_plain(writers[0]):
-            return None
-        assert isinstance(writers[0], Kernel)
-        return writers[0] if all(place == 0 or lone_atom(place) for place in self._stored_at(writers[0])) else None
-
-    def _stored_at(self, kernel: Kernel) -> Shape:
-        return self.plan.coordinates[kernel.body.src[0]]
-
-    def _reaches(self, producer: Kernel, members: Mapping[Kernel, Reach]) -> Iterator[Reach | None]:
-        """What each load of the producer's result needs of it."""
-        axes = [lone_atom(place) for place in self._stored_at(producer)]
-        for reader in self.readers[producer.body.src[0].src[0]]:
-            if isinstance(reader, Kernel) and (outer := members.get(reader)):
-                for load in (load for load in reader.loads if load.src[0] in producer.writes):
-                    at = dict(zip(axes, self.plan.coordinates[load], strict=True))
-                    yield None if _rebinds(reader, outer.axis) else _reach_through(at, outer, load)
-
-    def _grow(self, last: Kernel, axis: UOp) -> dict[Kernel, Reach]:
-        others = {other: other for other in last.body.src[0].bound_ranges if other is not axis}
-        members = {last: Reach(axis, others)}
-        queued: set[UOp] = set()
-        pending = [(-self.places[last], last)]
-        while pending and len(members) < MAX_MEMBERS:
-            kernel = heapq.heappop(pending)[1]
-            if kernel is not last:
-                reach = _joined(list(self._reaches(kernel, members)))
-                if reach is None or not self._suits(kernel, reach) or not self._may_leave(kernel, reach, members, last):
-                    continue
-                members[kernel] = reach
-            for memory in kernel.reads - queued:
-                queued.add(memory)
-                if producer := self._producer(memory):
-                    heapq.heappush(pending, (-self.places[producer], producer))
-        return dict(reversed(members.items()))
-
-    def _suits(self, kernel: Kernel, reach: Reach) -> bool:
-        """A contraction reads its other operand again for each block.
-
-        That must be small, or else many times smaller than what the blocks keep out of memory, as attention's keys are.
-        """
-        if (found := _contraction_of(kernel)) is None:
-            return True
-        other = found.other(found.operand_along(reach.axis))
-        largest = max(points(access.src[1].ranges) for access in (*kernel.loads, *kernel.body.src))
-        small = points(other.ranges) * other.dtype.itemsize <= self.target.l2_bytes // 4
-        return reach.axis not in other.ranges and (small or largest >= DWARFED * points(other.ranges))
-
-    def _is_local(self, kernel: Kernel, members: Mapping[Kernel, Reach]) -> bool:
-        (memory,) = kernel.writes
-        return memory not in self.plan.outputs and all(reader in members for reader in self.readers[memory])
-
-    def _may_leave(self, kernel: Kernel, reach: Reach, members: Mapping[Kernel, Reach], last: Kernel) -> bool:
-        """A result that other steps read too must be written whole, once, and before they run."""
-        if _rebinds(kernel, reach.axis):
-            return False
-        if self._is_local(kernel, members):
-            return True
-        outside = [reader for reader in self.readers[next(iter(kernel.writes))] if reader not in members]
-        exact = (reach.scale, reach.before, reach.after) == (1, 0, 0) and reach.axis.src == members[last].axis.src
-        return exact and all(self.places[reader] > self.places[last] for reader in outside)
-
-    def _saving(self, kernel: Kernel, members: Mapping[Kernel, Reach]) -> int:
-        """The bytes that stay out of memory. A result that is only read in step would be fused away in any case."""
-        (memory,) = kernel.writes
-        if not self._is_local(kernel, members):
-            return 0
-        readers = [reader for reader in self.readers[memory] if isinstance(reader, Kernel)]
-        in_step = all(not r.folds and sum(load.src[0] is memory for load in r.loads) == 1 for r in readers)
-        return 0 if in_step else memory.arg.size * memory.dtype.itemsize
-
-    def _chains(self, last: Kernel, axis: UOp) -> Iterator[tuple[float, Chain]]:
-        """The longest chain along an axis, and shorter ones until the blocks of one fit the cache."""
-        grown = list(self._grow(last, axis).items())
-        for start in range(len(grown) - 1):
-            if chain := self._chain(last, dict(grown[start:])):
-                saving = sum(self._saving(kernel, chain.members) for kernel in chain.local)
-                if chain.fits or saving > HUGE * self.target.l2_bytes:
-                    yield saving * (1 if chain.fits else 0.5), chain
-                    return
-
-    def _chain(self, last: Kernel, grown: dict[Kernel, Reach]) -> Chain | None:
-        members: dict[Kernel, Reach] = {}
-        for kernel, reach in grown.items():
-            follows = any(not earlier.writes.isdisjoint(kernel.reads) for earlier in members)
-            if follows or (kernel is not last and self._saving(kernel, grown) >= self.least_bytes):
-                members[kernel] = reach
-        if last not in members or not self._suits(last, members[last]):
-            return None
-        local = {kernel for kernel in members if kernel is not last and self._is_local(kernel, members)}
-        if any(not self._may_leave(kernel, members[kernel], members, last) for kernel in members if kernel is not last):
-            return None
-        singles = [other for other in members[last].singles if self._is_single(other, members, local)]
-        rows = sorted(
-            points(kernel.body.src[0].bound_ranges)
-            * kernel.body.src[0].src[0].dtype.itemsize
-            * members[kernel].scale
-            // points([members[kernel].axis, *(members[kernel].singles[other] for other in singles)])
-            for kernel in local
-        )
-        if not rows or not (block := self._block(members, sum(rows[-2:]), singles)):
-            return None
-        if sum(rows) * max(reach.length(block) for reach in members.values()) > self.target.max_scratch_bytes // 2:
-            return None
-        return Chain(members, local, singles, block, fits=sum(rows[-2:]) * block <= self.target.l2_bytes)
-
-    def _is_single(self, axis: UOp, members: Mapping[Kernel, Reach], local: set[Kernel]) -> bool:
-        """Whether each block should take one step of an axis: all follow it, and none gains from more at once."""
-        *_, last = members
-        for kernel, reach in members.items():
-            own = reach.singles.get(axis)
-            if own is None or _rebinds(kernel, own) or (kernel not in local and own.src != axis.src):
-                return False
-        if products := [kernel for kernel in members if _contraction_of(kernel)]:
-            return all(members[kernel].singles[axis] in _batch_axes(kernel) for kernel in products)
-        return distance(last.body.src[0], axis) > distance(last.body.src[0], members[last].axis)
-
-    def _block(self, members: Mapping[Kernel, Reach], row_bytes: int, singles: list[UOp]) -> int | None:
-        """How many steps of the axis make a block."""
-        *_, last = members
-        axis, lanes, repeats = members[last].axis, self.target.vector_bytes // 4, points(singles)
-        extent, fitting = points([axis]), self.target.l2_bytes // (2 * row_bytes)
-        if products := [(kernel, reach) for kernel, reach in members.items() if _contraction_of(kernel)]:
-            if any(reach.length(1) > 1 for _, reach in products):
-                return None
-            unit = 64 if lanes >= 16 else 48  # whole register tiles, with the axis as their rows or their columns
-            rows = min(_rows_per_step(kernel, reach, singles) for kernel, reach in products)
-            block = extent if extent * rows <= 2 * unit and extent <= fitting else -(-unit // rows)
-            block = block if rows == 1 else max(min(block, fitting), -(-unit // (2 * rows)))
-            return block if extent * rows >= unit // 2 and repeats * -(-extent // block) >= self.target.cores else None
-        blocks = max(-(-extent // max(fitting, 1)), -(-2 * self.target.cores // repeats))
-        block = -(-extent // (-(-blocks // self.target.cores) * self.target.cores))
-        halo = sum(reach.length(block) / (reach.scale * block) - 1 for reach in members.values()) / len(members)
-        run = block * distance(last.body.src[0], axis) * last.body.src[0].src[0].dtype.itemsize
-        return block if halo <= MAX_HALO_SHARE and run >= MIN_RUN_BYTES else None
-
-    def best_chain(self, last: Step) -> Chain | None:
-        if not isinstance(last, Kernel) or not self._is_plain(last):
-            return None
-        sources = (memory for memory in last.reads if self._producer(memory))
-        if not any(memory.arg.size * memory.dtype.itemsize >= self.least_bytes for memory in sources):
-            return None
-        found = (scored for axis in reversed(last.body.src[0].bound_ranges) for scored in self._chains(last, axis))
-        return max(found, key=lambda scored: scored[0], default=(0, None))[1]
-
-    def restricted(self, chain: Chain) -> tuple[list[Kernel], int, frozenset[UOp]]:
-        """The members as kernels for one block, the number of blocks, and the local buffers."""
-        *_, last = chain.members
-        along = -(-points([chain.members[last].axis]) // chain.block)
-        number = size(BLOCK, 0, along * points(chain.singles) - 1)
-        rest, position = divide(number, along)
-        fixed: dict[UOp, Index] = {}
+    def __init__(self, chain: Chain, plan: Plan, target: Target, constants: frozenset[UOp]) -> None:
+        self.chain, self.plan, self.target, self.constants = chain, plan, target, constants
+        *_, last = chain.members.values()
+        along = -(-points([last.axis]) // chain.block)
+        self.blocks = along * points(chain.singles)
+        rest, self.position = divide(size(BLOCK, 0, self.blocks - 1), along)
+        self.steps: dict[UOp, Index] = {}
         for axis in reversed(chain.singles):
-            rest, fixed[axis] = divide(rest, extent_of(axis))
-        layouts: dict[UOp, tuple[UOp, Shape, Index]] = {}
-        turned: set[UOp] = set()
-        kernels = []
-        for kernel, reach in chain.members.items():
-            low, length = position * chain.block * reach.scale + reach.before, reach.length(chain.block)
-            start = maximum(low, 0)
-            count = minimum(length, minimum(low + length, extent_of(reach.axis)) - start)
-            part = new_range(reach.axis.arg, maximum(count, 0))
-            values = {reach.singles[axis]: node_of(step) for axis, step in fixed.items()}
-            binders: dict[UOp, tuple[UOp, ...]] = dict.fromkeys(values, ()) | {reach.axis: (part,)}
-            values[reach.axis] = node_of(start + index_of(part))
-            loads = {load: self._relocated(load, layouts) for load in kernel.loads if load.src[0] in layouts}
-            (store,) = reindex(kernel.body, loads).src
-            if kernel in chain.local:
-                stored = [lone_atom(place) for place in self._stored_at(kernel)]
-                axes = [part if axis is reach.axis else None if axis in values else axis for axis in stored]
-                shape = tuple(length if axis is part else extent_of(axis) if axis else 1 for axis in axes)
-                order = choose_order(reindex(store.src[2], values), axes, True, self.target, self.constants)
-                if not _contraction_of(kernel) and turned.isdisjoint(kernel.reads):
-                    order.sort(key=lambda place: -distance(store, stored[place] or part))
-                else:
-                    turned.add(store.src[0])
-                shape = _whole_vectors(shape, order[-1], store.src[0].dtype.itemsize, self.target)
-                strides = dense_strides(shape, order)
-                memory = self.plan.new_buffer(store.src[0].dtype, math.prod(upper(shape[place]) for place in order))
-                layouts[store.src[0]] = memory, strides, -low * strides[axes.index(part)]
-                store = store.replace(src=(*self._relocated(kernel.body.src[0], layouts).src[:2], *store.src[2:]))
-            kernels.append(replace(kernel, body=reindex(sink([store]), values, binders)))
-        return kernels, upper(number) + 1, frozenset(memory for memory, _, _ in layouts.values())
+            rest, self.steps[axis] = divide(rest, extent_of(axis))
+        self.local: dict[UOp, Local] = {}
+        self._turned: set[UOp] = set()
+        """The buffers whose layout a contraction in the block has chosen anew."""
+        self.kernels = [self._restricted(kernel, reach) for kernel, reach in chain.members.items()]
 
-    def _relocated(self, access: UOp, layouts: Mapping[UOp, tuple[UOp, Shape, Index]]) -> UOp:
-        memory, strides, start = layouts[access.src[0]]
-        return access.replace(
-            src=(memory, node_of(start + offset(self.plan.coordinates[access], strides)), *access.src[2:])
-        )
+    def _restricted(self, kernel: Kernel, reach: Reach) -> Kernel:
+        low, length = self.position * self.chain.block * reach.scale + reach.before, reach.length(self.chain.block)
+        start = maximum(low, 0)
+        count = minimum(length, minimum(low + length, extent_of(reach.axis)) - start)
+        part = new_range(reach.axis.arg, maximum(count, 0))
+        values = {reach.singles[axis]: node_of(step) for axis, step in self.steps.items()}
+        binders: dict[UOp, tuple[UOp, ...]] = dict.fromkeys(values, ()) | {reach.axis: (part,)}
+        values[reach.axis] = node_of(start + index_of(part))
+        loads = {load: self._relocated(load) for load in kernel.loads if load.src[0] in self.local}
+        (store,) = reindex(kernel.body, loads).src
+        if kernel in self.chain.local:
+            stored = [lone_atom(place) for place in stored_at(self.plan, kernel)]
+            axes = [part if axis is reach.axis else None if axis in values else axis for axis in stored]
+            order = choose_order(reindex(store.src[2], values), axes, True, self.target, self.constants)
+            if contraction_of(kernel) or not self._turned.isdisjoint(kernel.reads):
+                self._turned.add(store.src[0])
+            else:
+                order.sort(key=lambda place: -distance(store, stored[place] or part))
+            shape = [length if axis is part else upper(extent_of(axis)) if axis else 1 for axis in axes]
+            self._allocate(store.src[0], shape, order, axes.index(part), low)
+            store = store.replace(src=(*self._relocated(kernel.body.src[0]).src[:2], *store.src[2:]))
+        return replace(kernel, body=reindex(sink([store]), values, binders))
 
+    def _allocate(self, buffer: UOp, shape: list[int], order: list[int], cut: int, low: Index) -> None:
+        """Long rows are padded so that each starts a vector."""
+        lanes = self.target.vector_bytes // buffer.dtype.itemsize
+        if shape[order[-1]] > 2 * lanes:
+            shape[order[-1]] += -shape[order[-1]] % lanes
+        memory = self.plan.new_buffer(buffer.dtype, math.prod(shape[place] for place in order))
+        strides = dense_strides(tuple(shape), order)
+        self.local[buffer] = Local(memory, strides, -low * strides[cut])
 
-def _whole_vectors(shape: Shape, innermost: int, itemsize: int, target: Target) -> Shape:
-    """Long rows are padded so that each starts a vector."""
-    lanes, extent = target.vector_bytes // itemsize, upper(shape[innermost])
-    return with_extent(shape, innermost, -(-extent // lanes) * lanes) if extent > 2 * lanes else shape
+    def _relocated(self, access: UOp) -> UOp:
+        memory, strides, start = self.local[access.src[0]]
+        index = start + offset(self.plan.coordinates[access], strides)
+        return access.replace(src=(memory, node_of(index), *access.src[2:]))
 
-
-def _contraction_of(kernel: Kernel) -> Contraction | None:
-    return Contraction.find(kernel.body, kernel.body.src[0].bound_ranges)
-
-
-def _rows_per_step(kernel: Kernel, reach: Reach, singles: list[UOp]) -> int:
-    """How many rows of a contraction's operand one step of the block's axis stands for."""
-    found = _contraction_of(kernel)
-    assert found is not None
-    own = found.own_axes(found.operand_along(reach.axis))
-    return points(set(own) - {reach.axis, *(reach.singles[axis] for axis in singles)})
-
-
-def _batch_axes(kernel: Kernel) -> frozenset[UOp]:
-    found = _contraction_of(kernel)
-    return found.fold.ranges & found.operands[0].ranges & found.operands[1].ranges if found else frozenset()
-
-
-def _rebinds(kernel: Kernel, axis: UOp) -> bool:
-    """Whether a reduction in the kernel runs over the same range as the store does, which cannot then be cut."""
-    return any(axis in node.bound_ranges for node in kernel.folds)
-
-
-def _reach_through(at: Mapping[UOp | None, Index], outer: Reach, load: UOp) -> Reach | None:
-    """`at` is the coordinate that a load has along each of its producer's ranges."""
-    moving = [axis for axis, place in at.items() if axis and outer.axis in ranges_of([place])]
-    if len(moving) != 1 or any(node.op is Ops.LOAD for node in load.src[1].toposort()):
-        return None
-    step = coefficient_of(at[moving[0]], outer.axis)
-    rest = at[moving[0]] - step * index_of(outer.axis)
-    if not isinstance(step, int) or step < 1 or outer.axis in ranges_of([rest]):
-        return None
-    lone = {lone_atom(place): axis for axis, place in at.items() if axis}
-    singles = {key: lone[own] for key, own in outer.singles.items() if own in lone}
-    before, after = step * outer.before + lower(rest), step * (outer.after - 1) + upper(rest) + 1
-    return Reach(moving[0], singles, step * outer.scale, before, after)
-
-
-def _joined(reaches: list[Reach | None]) -> Reach | None:
-    """What covers them all."""
-    known = [reach for reach in reaches if reach]
-    if not known or len(known) < len(reaches) or len({(reach.axis, reach.scale) for reach in known}) > 1:
-        return None
-    singles = {key: own for key, own in known[0].singles.items() if all(r.singles.get(key) is own for r in known)}
-    before, after = min(reach.before for reach in known), max(reach.after for reach in known)
-    return replace(known[0], singles=singles, before=before, after=after)
+    def own_plan(self) -> Plan:
+        """What does not depend on the block counts as constant, so that packing it moves out of the group."""
+        local = frozenset(each.memory for each in self.local.values())
+        written = frozenset().union(*(kernel.writes for kernel in self.kernels))
+        read = frozenset().union(*(kernel.reads for kernel in self.kernels)) - written
+        kernels = tuple(skip_masked(self.kernels, local))
+        return Plan(kernels, tuple(read), tuple(written - local), constants=read, numbers=self.plan.numbers)
 
 
 def group_kernels(plan: Plan, target: Target, finish: Callable[[Plan], Plan]) -> Plan:
     """`finish` runs the remaining passes on a group's own plan, for one core."""
-    grouper = Grouper(plan, target)
+    finder = ChainFinder(plan, target)
     steps: list[Step] = []
     grouped: set[Step] = set()
     for step in reversed(plan.steps):
-        if chain := grouper.best_chain(step):
-            grouper.taken.update(chain.members)
+        if chain := finder.take_chain(step):
             grouped.update(chain.members)
-            kernels, blocks, local = grouper.restricted(chain)
-            written = frozenset().union(*(kernel.writes for kernel in kernels))
-            read = frozenset().union(*(kernel.reads for kernel in kernels)) - written
-            inner = Plan(tuple(skip_masked(kernels, local)), tuple(read), tuple(written - local), numbers=plan.numbers)
-            inner = finish(replace(inner, constants=read))
-            kept = frozenset().union(*(member.writes for member in inner.steps)).difference(inner.outputs)
-            steps += (Group(tuple(inner.kernels()), blocks, kept), *reversed(inner.preparation))
+            blocking = Blocking(chain, plan, target, finder.constants)
+            inner = finish(blocking.own_plan())
+            local = frozenset().union(*(member.writes for member in inner.steps)).difference(inner.outputs)
+            steps += (Group(tuple(inner.kernels()), blocking.blocks, local), *reversed(inner.preparation))
         elif step not in grouped:
             steps.append(step)
     return replace(plan.with_steps(reversed(steps)), coordinates={})
