@@ -64,6 +64,8 @@ def meeting_faults(kernel: TileKernel, nodes: Sequence[UOp]) -> Iterator[str]:
             inside = {node.op for node in _inside(loop)}
             if Ops.BARRIER in inside:
                 yield "a BARRIER is in a loop that the threads of a block may leave at different times"
+            if Ops.INSTRUCTION in inside:
+                yield "an INSTRUCTION is in a loop that the threads of a block may leave at different times"
             if Ops.SHUFFLE in inside and span < WARP:
                 yield "a SHUFFLE is in a loop that the threads of a warp may leave at different times"
 

@@ -125,6 +125,7 @@ class Ops(Enum):
     THREAD = auto()  # arg: the threads in a GPU's block, each with its own tiles; the int64 number of this one
     SHUFFLE = auto()  # (value, lane): the value as the thread numbered `lane % 32` in this one's warp has it
     BARRIER = auto()  # statement, arg: its number; the block's threads wait for one another, and see what each stored
+    INSTRUCTION = auto()  # statement, which may have a value; arg: a record of instructions.py
     PREFETCH = auto()  # statement; (memory, index), which may lie outside it
     RARELY = auto()  # WHERE, whose true side is computed only when some element needs it
 
@@ -132,7 +133,7 @@ class Ops(Enum):
     SCALE = auto()  # (x, n): x * 2**n rounded once, for a whole n
     EXPONENT = auto()  # floor(log2(abs(x))), denormals included; -inf for a zero
     MANTISSA = auto()  # x scaled by a power of two to lie from 0.75 up to 1.5; 1 for a zero or inf, NaN below zero
-    RSQRT_ESTIMATE = auto()  # float32; RSQRT within 2**-14, and with its special values
+    RSQRT_ESTIMATE = auto()  # float32; RSQRT within 2**-14 with its special values. A GPU's: 2 ulp, but no denormals
     EXP2_ESTIMATE = auto()  # float32; 2**x within 2 ulp, with denormals taken and given as zeros
     RECIPROCAL_ESTIMATE = auto()  # float32; 1 / x within an ulp, with denormals taken and given as zeros
     LOOKUP = auto()  # (int32 index,), arg: a tuple of float32 values; arg[index % len(arg)]

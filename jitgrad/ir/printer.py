@@ -60,11 +60,12 @@ _PAYLOADS: dict[Ops, Callable[[Any], list[str]]] = {
     **dict.fromkeys((Ops.WINDOW, Ops.SPREAD), lambda window: _settings(window, "extent")),
     **dict.fromkeys((Ops.SHRINK, Ops.PAD), lambda spans: [f"[{_listed(f'{s.start}::{s.step}' for s in spans)}]"]),
     **dict.fromkeys((Ops.REDUCE, Ops.CUMULATIVE), lambda how: [how.op.name.lower(), f"axes={how.axes}"]),
+    Ops.INSTRUCTION: lambda instruction: _settings(instruction, "shape", "map"),
 }
 
 
 def _call(node: UOp, operands: Iterable[str]) -> str:
-    name = type(node.arg).__name__ if node.op is Ops.COMPOSITE else node.op.name.lower()
+    name = type(node.arg).__name__ if node.op in (Ops.COMPOSITE, Ops.INSTRUCTION) else node.op.name.lower()
     return f"{name}({_listed([*operands, *(_PAYLOADS[node.op](node.arg) if node.op in _PAYLOADS else ())])})"
 
 
@@ -251,6 +252,8 @@ class _Listing:
             yield self._loop(Loop.of(node))
         elif node.op is Ops.PREFETCH:
             self.add(f"prefetch {(yield self._element(node.src[0], node.src[1], TRUE))}")
+        elif node.op is Ops.INSTRUCTION and not node.shape:
+            self.add((yield self._inline(node)).text)
         elif node.op is Ops.BARRIER:
             self.add("barrier")
         elif node.op is Ops.STORE:

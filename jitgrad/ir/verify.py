@@ -10,6 +10,7 @@ from jitgrad.errors import CompilerError
 from jitgrad.ir import dtypes
 from jitgrad.ir.affine import Affine, upper
 from jitgrad.ir.blocks import limit_faults, meeting_faults
+from jitgrad.ir.instructions import Instruction
 from jitgrad.ir.opcodes import COMPARISONS, ELEMENTWISE, GRAPH_OPS, MATHS, MOVEMENT, SCHEDULE_OPS, TILE_OPS, Ops
 from jitgrad.ir.payloads import (
     Composite,
@@ -100,6 +101,7 @@ _FORMS: dict[Ops, _Form] = {
     Ops.PREFETCH: _Form(2, _VOID),
     Ops.THREAD: _Form(0, _INTEGERS, int),
     Ops.BARRIER: _Form(0, _VOID, int),
+    Ops.INSTRUCTION: _Form(0, _VOID + _FLOATS, Instruction, or_more=True),
     Ops.AFFINE: _Form(1, payload=tuple, or_more=True),
     Ops.MEMORY: _Form(0, payload=Memory),
     Ops.STORE: _Form(4, _VOID, Write, or_more=True),
@@ -119,7 +121,7 @@ def _form(node: UOp) -> None:
     _require(node.dtype.kind in form.kinds, "cannot have this dtype")
     _require(isinstance(node.arg, form.payload), "has a payload of the wrong type")
     _require(all(isinstance(n, Affine) or (type(n) is int and n >= 0) for n in node.shape), "has a bad extent")
-    if node.op not in (Ops.SINK, Ops.BLOCK, Ops.LOOP, Ops.AFTER, Ops.RESULT):
+    if node.op not in (Ops.SINK, Ops.BLOCK, Ops.LOOP, Ops.AFTER, Ops.RESULT, Ops.INSTRUCTION):
         operands = node.src[node.op in (Ops.LOAD, Ops.STORE, Ops.PREFETCH) :]
         _require(all(map(_is_value, operands)), "reads a statement or a memory as a value")
 

@@ -16,6 +16,7 @@ from jitgrad.llvm.accesses import emit_load, emit_prefetch, emit_store
 from jitgrad.llvm.arithmetic import emit_elementwise
 from jitgrad.llvm.frames import cpu_frame, gpu_frame
 from jitgrad.llvm.indices import shape_of
+from jitgrad.llvm.instructions import emit_instruction, operands_needed
 from jitgrad.llvm.lanes import emit_cumulative, emit_permute, emit_reduce, sums_products
 from jitgrad.llvm.text import constant, type_of
 from jitgrad.llvm.threads import BARRIER, emit_shuffle
@@ -60,6 +61,9 @@ class Emitter:
             elif statement.op is Ops.BARRIER:
                 self.scopes.code(self.scopes.depth).effect(BARRIER)
                 self.scopes.remember(statement, Value([], (), self.scopes.depth))
+            elif statement.op is Ops.INSTRUCTION:
+                self.values(operands_needed(statement))
+                self.scopes.remember(statement, emit_instruction(self.scopes, statement))
             elif statement.op is Ops.PREFETCH:
                 self.values([statement.src[0], *indices.atoms_needed(statement.src[1])])
                 emit_prefetch(self.scopes, statement)

@@ -50,9 +50,9 @@ def cpu_frame(kernel: TileKernel, symbol: str, scopes: Scopes) -> Frame:
 
 
 def gpu_frame(kernel: TileKernel, symbol: str, scopes: Scopes) -> Frame:
-    """`void (ptr guard, arguments...)`, run by a block for each task. It does nothing if `guard` points to other than 0.
+    """`void (ptr guard, arguments..., maps...)`, run by a block for each task.
 
-    Addresses are generic pointers, and LLVM traces each back to its space.
+    It does nothing if `guard` points to other than 0. Addresses are generic pointers, which LLVM traces back.
     """
     code, nodes, parameters = scopes.code(0), kernel.body.toposort(), ["ptr addrspace(1) %guard"]
     for place, argument in enumerate(kernel.arguments):
@@ -60,6 +60,9 @@ def gpu_frame(kernel: TileKernel, symbol: str, scopes: Scopes) -> Frame:
         parameters.append(f"{'ptr addrspace(1)' if is_memory else 'i64'} {name}")
         word = code.value(f"addrspacecast {parameters[-1]} to ptr") if is_memory else name
         scopes.remember(argument, Value([word], ()))
+    for place, view in enumerate(kernel.maps):
+        parameters.append(f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %map{place}')
+        scopes.remember(view, Value([f"%map{place}"], ()))
     for node in (kernel.task, *(node for node in nodes if node.op is Ops.THREAD)):
         number = code.value(f"call i32 @llvm.nvvm.read.ptx.sreg.{'ctaid' if node is kernel.task else 'tid'}.x()")
         scopes.remember(node, Value([code.value(f"zext nneg i32 {number} to i64")], ()))

@@ -80,6 +80,8 @@ def emit_permute(scopes: Scopes, node: UOp, source: Value) -> Value:
 def _transpose(code: Code, dtype: DType, vectors: list[str], lanes: int) -> list[str]:
     """Square blocks are transposed one bit of the index at a time, with the shuffles that vector units have."""
     count = len(vectors)
+    if count == 1:
+        return [code.value(f"extractelement {type_of(dtype, lanes)} {vectors[0]}, i32 {lane}") for lane in range(lanes)]
     if count > lanes:
         top, bottom = (_transpose(code, dtype, half, lanes) for half in (vectors[: count // 2], vectors[count // 2 :]))
         return [code.shuffle(dtype, count // 2, a, b, range(count)) for a, b in zip(top, bottom, strict=True)]

@@ -18,6 +18,7 @@ from jitgrad.ir.affine import (
     substitute,
     upper,
 )
+from jitgrad.ir.instructions import Instruction
 from jitgrad.ir.payloads import Index, Memory, Reduction, Variable, Write
 from jitgrad.ir.tiles import Loop
 
@@ -113,15 +114,22 @@ class Builder:
         """
         if mask is FALSE:
             return UOp.const(memory.dtype, 0)
-        is_shared = memory.arg.space == "shared"
-        again = again or is_shared
+        index, mask, swap = _along_memory(index, mask)
+        node = UOp(Ops.LOAD, memory.dtype, (self.version(memory, again), node_of(index), mask))
+        self.compute([node] * (memory.arg.space == "shared"))
+        return swap(node)
+
+    def version(self, memory: UOp, again: bool = False) -> UOp:
+        """The memory as a read at this point sees it."""
+        again = again or memory.arg.space == "shared"
         written = [self._last_writes[memory]] if memory in self._last_writes else []
         after = (written if again or memory.arg.space == "scratch" else []) + (self._counters if again else [])
-        version = UOp(Ops.AFTER, memory.dtype, (memory, *after)) if after else memory
-        index, mask, swap = _along_memory(index, mask)
-        node = UOp(Ops.LOAD, memory.dtype, (version, node_of(index), mask))
-        self.compute([node] * is_shared)
-        return swap(node)
+        return UOp(Ops.AFTER, memory.dtype, (memory, *after)) if after else memory
+
+    def issue(self, instruction: Instruction, *sources: UOp, dtype: DType = dtypes.void) -> UOp:
+        """Run one of a GPU's matrix instructions here. Its value, if it has one, is of this dtype."""
+        self._blocks[-1].append(UOp(Ops.INSTRUCTION, dtype, sources, instruction))
+        return self._blocks[-1][-1]
 
     def store(self, memory: UOp, index: Index, value: UOp, mask: UOp = TRUE, atomic: Ops | None = None) -> None:
         if mask is not FALSE:

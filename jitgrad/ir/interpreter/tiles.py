@@ -9,6 +9,7 @@ import numpy as np
 
 from jitgrad.errors import CompilerError
 from jitgrad.ir.interpreter.arrays import Sizes, extent_of
+from jitgrad.ir.interpreter.instructions import Units
 from jitgrad.ir.interpreter.memory import Traffic, open_memories
 from jitgrad.ir.interpreter.numbers import Array
 from jitgrad.ir.interpreter.threads import Threads
@@ -46,6 +47,7 @@ class _Machine:
         self.values = {self.kernel.task: np.asarray(number, np.int64)}
         self.results.clear()
         self._meet()
+        units = Units(self.threads, self.traffic, self.sizes)
         running: list[Iterator[UOp]] = [iter((self.kernel.body,))]
         while running:
             if (statement := next(running[-1], None)) is None:
@@ -58,8 +60,12 @@ class _Machine:
                 self._store(statement)
             elif statement.op is Ops.BARRIER:
                 self._meet()
+            elif statement.op is Ops.INSTRUCTION:
+                operands = [self.memories.get(source) or self._value(source) for source in statement.src]
+                self.values[statement] = units.run(statement, operands)
             elif statement.op is not Ops.PREFETCH and statement not in self.memories:
                 self._value(statement)
+        units.finish()
 
     def _meet(self) -> None:
         for traffic in self.traffic.values():
