@@ -160,7 +160,7 @@ class ContractPlanner:
         return self.right in self.constant and stays and weights > self.target.l2_bytes // 4
 
     def _skims(self) -> bool:
-        """Whether a large right operand is read where it lies, a narrow panel at a time, with little work to hide it."""
+        """Whether a large right operand is read in place, panel by panel, with little work to hide that."""
         large = points(self.right.ranges) * self.itemsize > 2 * self.target.l2_bytes * self.target.cores
         return large and not self._stages_right() and points(self.contraction.own_axes(self.left)) <= 3 * MAX_HEIGHT
 

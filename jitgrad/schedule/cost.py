@@ -228,9 +228,16 @@ def _reason_to_store_reduction(node: UOp, uses: Collection[Use], size: int, targ
     if not varying <= set(site.axes) or site.rows not in (None, varying):
         return "it is broadcast along other axes than its reader's rows"
     strip = 4 * target.vector_bytes // node.dtype.itemsize if site.innermost in varying else 1
-    if points(varying) < strip * target.cores and _size(node.src[0]) > SERIAL_POINTS:
+    if points(varying) < strip * target.cores and is_worth_sharing(
+        _size(node.src[0]), points(varying) // strip, target
+    ):
         return "its rows are too few to share among threads"
     return None
+
+
+def is_worth_sharing(elements: int, tasks: int, target: Target) -> bool:
+    """Whether work that makes so many tasks is worth another kernel that makes more. A GPU's task is a whole block."""
+    return elements > SERIAL_POINTS * (max(tasks, 1) if target.is_gpu else 1)
 
 
 def _needs_no_rows(use: Use) -> bool:

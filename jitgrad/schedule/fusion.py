@@ -13,7 +13,7 @@ from jitgrad.ir.payloads import Index
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load
-from jitgrad.schedule.cost import MAX_FOLDS, MAX_NODES, SERIAL_POINTS
+from jitgrad.schedule.cost import MAX_FOLDS, MAX_NODES, is_worth_sharing
 from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail
 from jitgrad.schedule.ranges import TINY_EXTENT, estimate, extent_of, is_tiny, new_range, nodes_of, points, reindex
 from jitgrad.schedule.reshaping import simplify_ranges, unused_numbers
@@ -201,7 +201,8 @@ def _keeps_its_speed(body: UOp, parts: Sequence[Kernel], target: Target) -> bool
     if any(node.ranges & set(outer.bound_ranges) and not outer.ranges <= node.ranges
            for outer in folds for node in nodes_of(outer.src[0], Ops.FOLD)):  # fmt: skip
         return False
-    if max(map(points, [*domains, *(node.src[0].ranges for node in folds)])) <= SERIAL_POINTS:
+    elements = max(map(points, [*domains, *(node.src[0].ranges for node in folds)]))
+    if not is_worth_sharing(elements, _tasks(body, target), target):
         return True
     return _tasks(body, target) >= min(target.cores, max(_tasks(part.body, target) for part in parts))
 

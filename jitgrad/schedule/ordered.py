@@ -10,6 +10,7 @@ from jitgrad.ir.affine import all_of, ceil_div, index_of, node_of, nonnegative
 from jitgrad.ir.payloads import Write
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
+from jitgrad.schedule.atomics import scatter_atomically
 from jitgrad.schedule.cost import SERIAL_POINTS
 from jitgrad.schedule.plan import Kernel, Plan, Step
 from jitgrad.schedule.ranges import (
@@ -25,7 +26,7 @@ from jitgrad.schedule.ranges import (
     store,
 )
 from jitgrad.schedule.reshaping import unused_numbers
-from jitgrad.schedule.splitting import cut_range, spill
+from jitgrad.schedule.splitting import blocks_wanted, cut_range, spill
 
 MANY_COLLISIONS = 1024
 """With this many updates in order, adding each to a float32 total could lose more than a blocked sum does."""
@@ -37,7 +38,8 @@ def block_ordered(plan: Plan, target: Target) -> Plan:
     def blocked(step: Step) -> Iterator[Step]:
         if not isinstance(step, Kernel) or not step.is_ordered:
             return iter([step])
-        return (_scan if step.body.src[0].src[2].op is Ops.SCAN else _scatter)(step, plan, target)
+        scatter = scatter_atomically if target.is_gpu else _scatter
+        return (_scan if step.body.src[0].src[2].op is Ops.SCAN else scatter)(step, plan, target)
 
     return plan.with_steps(part for step in plan.steps for part in blocked(step))
 
@@ -53,12 +55,15 @@ def _scan(kernel: Kernel, plan: Plan, target: Target) -> Iterator[Step]:
     axis, op = scan.src[1], scan.arg
     others = [other for other in written.bound_ranges if other is not axis]
     parts = min(2 * target.cores, points([axis]) // SERIAL_POINTS)
-    if parts < 2 or target.cores == 1 or points(others) >= target.cores:
+    if target.is_gpu:
+        parts = blocks_wanted(scan, others, [axis], target)
+    if parts < 2 or target.cores == 1 or (points(others) >= target.cores and not target.is_gpu):
         yield kernel
         return
     numbers = unused_numbers(kernel.body)
     part, (inner,), place = cut_range(axis, parts, numbers)
-    value = reindex(scan.src[0], {axis: node_of(place)}).cast(_wide(op, scan.dtype))
+    value = reindex(scan.src[0], {axis: node_of(place)})
+    value = value if target.is_gpu else value.cast(_wide(op, scan.dtype))  # a GPU's sums are trees
     totals, total = spill(fold(op, value, [inner]), [*others, part], plan)
     yield Kernel.of(totals, like=kernel, reason="threads share a long scan")
     earlier = new_range(next(numbers), index_of(part))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from jitgrad.ir import Ops, UOp
@@ -29,6 +29,8 @@ from jitgrad.schedule.ranges import (
 from jitgrad.schedule.reshaping import unused_numbers
 
 TASKS_PER_CORE = 4
+BLOCKS_PER_CORE = 8
+"""As many blocks of 256 threads as a multiprocessor holds."""
 LONG_CONTRACTION = 4096
 """From here on, tasks that each read all of an operand cost more than a second kernel does."""
 
@@ -67,8 +69,19 @@ def _split(step: Step, plan: Plan, target: Target) -> Iterator[Step]:
     yield step
 
 
+def blocks_wanted(node: UOp, kept: Sequence[UOp], reduced: Sequence[UOp], target: Target) -> int:
+    """The parts to cut a reduction or a scan into on a GPU, where a whole block can work on one result."""
+    blocks = max(points(kept) // (target.warp_size if contiguous_axis(main_load(node)) in kept else 1), 1)
+    share = max(points(inner.src[0].ranges) for inner in nodes_of(node, Ops.FOLD, Ops.SCAN)) // blocks
+    if blocks >= 2 * target.cores or share < SERIAL_POINTS // 2:
+        return 1
+    return min(-(-BLOCKS_PER_CORE * target.cores // blocks), share // (SERIAL_POINTS // 8), points(reduced) // 8)
+
+
 def _parts_wanted(node: UOp, axes: list[UOp], target: Target) -> int:
     """More than one if the result has too few elements to give each thread tasks of its own."""
+    if target.is_gpu and not Contraction.find(node, axes):
+        return blocks_wanted(node, axes, node.bound_ranges, target)
     work = max(points(inner.src[0].ranges) for inner in nodes_of(node, Ops.FOLD))
     vector = target.vector_bytes // node.src[0].dtype.itemsize
     if Contraction.find(node, axes):

@@ -1,5 +1,7 @@
 """Chains of kernels that run block by block: attention, stencils, and Winograd's convolution."""
 
+import functools
+import itertools
 import math
 import random
 from dataclasses import replace
@@ -8,12 +10,12 @@ import pytest
 
 from jitgrad import ops
 from jitgrad.autodiff import gradients
+from jitgrad.engine import Compiled
 from jitgrad.engine.pipeline import plan_function
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.payloads import Function
 from jitgrad.schedule.plan import Group, varies_by_block
-from tests.engine.programs import Program
-from tests.engine.running import TARGETS, assert_close, expected, job_for, param, randn, run_native
+from tests.engine.running import TARGETS, assert_close, call, expected, job_for, param, randn, trace
 from tests.schedule.test_kernel_counts import TARGET, planned, softmax
 
 
@@ -88,17 +90,47 @@ def test_a_stencil_is_tiled_across_its_steps(shape):
     assert [type(step) for step in plan.steps] == [Group]
 
 
-def test_random_programs_with_a_cache_small_enough_to_group():
-    groups, target = 0, replace(TARGET, l2_bytes=16 << 10)
-    for seed in range(60):
-        program = Program(seed, (2, 24, 33, 64, 70, 100, 129), 20_000)
-        chain = random.Random(seed).choices([program.move_stencil, program.move_matmul, program.move_center], k=3)
-        node = program.pool[-1]
-        for move in chain:
-            following = move(node) if all(node.shape) else None
-            node = following if following and program.is_exact(following) else node
-        function = Function(tuple(program.params), (node, *program.function.results[1:]))
-        job = job_for(function, target)
-        groups += any(isinstance(step, Group) for step in plan_function(job).steps)
-        assert_close(run_native(job, program.arrays), expected(function, program.arrays))
-    assert groups >= 5
+def random_stencils(choose, x):
+    """Steps that reach unevenly, with strides and other kinds of border. Some are results too."""
+    results = []
+    for _ in range(choose.randint(2, 4)):
+        rank, stride = len(x.shape), choose.choice([1, 1, 1, 2])
+        widths = [(0, 0)] * (rank - 2) + [(choose.randint(0, 3), choose.randint(0, 2)) for _ in range(2)]
+        edged = ops.pad(ops.tanh(x), widths, mode=choose.choice(["constant", "constant", "edge", "reflect"]))
+        rows, columns = edged.shape[-2] - 2, edged.shape[-1] - 2
+        corners = choose.sample(list(itertools.product(range(3), repeat=2)), 4)
+        parts = [ops.getitem(edged, (..., slice(i, i + rows, stride), slice(j, j + columns))) for i, j in corners]
+        x = functools.reduce(ops.subtract, parts)
+        x = ops.subtract(x, ops.max(x, axis=-1, keepdims=True)) if choose.random() < 0.2 else x
+        results += [x] * (choose.random() < 0.15)
+    return [*results, x]
+
+
+def random_masked_products(choose, x):
+    """Scores under a band of any slant, weighed in some way, and multiplied again."""
+    keys = ops.getitem(x, (..., slice(choose.choice([None, -37])), slice(8)))
+    scores = ops.matmul(ops.getitem(x, (..., slice(8, 16))), ops.matrix_transpose(keys))
+    ones = ops.ones(scores.shape[-2:], dtype="bool")
+    below, above = ops.tril(ones, k=choose.choice([0, 0, 5, 70])), ops.triu(ones, k=choose.choice([-40, -100]))
+    seen = choose.choice([below, below, above, ops.logical_and(below, above)])
+    if choose.random() < 0.6:
+        weights = softmax(ops.where(seen, scores, choose.choice([-math.inf, -math.inf, -2.0])))
+    else:
+        weights = ops.where(seen, ops.tanh(scores), choose.choice([0.0, 0.0, 1.0]))
+    result = ops.matmul(weights, keys) if choose.random() < 0.7 else ops.matmul(ops.matrix_transpose(weights), x)
+    return choose.choice([[result], [result], [result, weights], [result, ops.sum(weights, axis=-1)]])
+
+
+@pytest.mark.parametrize("make", [random_stencils, random_masked_products])
+def test_random_chains(make, seeds=range(24)):
+    groups = 0
+    for seed in seeds:
+        choose = random.Random(seed)
+        x = randn(*choose.choice([(), (2,), (3,)]), choose.randint(150, 260), choose.randint(100, 200))
+        function = trace(functools.partial(make, choose), x)
+        compiled = Compiled(
+            job_for(function, replace(choose.choice(list(TARGETS.values())), l2_bytes=80 << 10, cores=2))
+        )
+        groups += any(isinstance(step, Group) for step in compiled.plan.steps)
+        assert_close(call(compiled, [x]), expected(function, [x]))
+    assert groups >= len(seeds) / 4
