@@ -1,0 +1,38 @@
+"""The GPU, as the engine sees a device."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from jitgrad.errors import DeviceError
+from jitgrad.gpu.driver import driver
+from jitgrad.gpu.heuristics import propose_schedule
+from jitgrad.gpu.launch import load_program
+from jitgrad.gpu.library import Compilation, Library
+from jitgrad.gpu.memory import ALIGNMENT, GpuBuffer, synchronize
+from jitgrad.gpu.timing import seconds
+from jitgrad.ir.target import Target
+from jitgrad.runtime.device import Device
+
+
+def _runs(target: Target) -> bool:
+    with suppress(DeviceError):
+        return target.cpu == driver().target.cpu
+    return False
+
+
+DEVICE = Device(
+    name="cuda",
+    propose_schedule=propose_schedule,
+    groups_kernels=False,
+    uses_winograd=False,
+    target=lambda: driver().target,
+    runs=_runs,
+    compile=Compilation,
+    load=Library,
+    load_program=load_program,
+    storage=GpuBuffer,
+    alignment=ALIGNMENT,
+    synchronize=synchronize,
+    seconds=seconds,
+)

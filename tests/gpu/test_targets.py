@@ -1,0 +1,49 @@
+"""The GPU's targets, the runtime's own kernels, and where parameters lie. None of it needs a card."""
+
+import shutil
+import struct
+import subprocess
+
+import pytest
+
+from jitgrad.engine.devices import target_named
+from jitgrad.gpu import checks, timing
+from jitgrad.gpu.parameters import maps_offset
+from jitgrad.gpu.targets import TARGETS, Card, target_of
+from jitgrad.llvm.loader import assembly
+
+needs_ptxas = pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+
+
+def cubin_of(text, target, folder):
+    (folder / "in.ptx").write_text(assembly(text, target))
+    subprocess.run(["ptxas", "-arch", target.cpu, "in.ptx", "-o", "out.cubin"], check=True, cwd=folder)
+    return (folder / "out.cubin").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("capability", "instructions"), [(75, "sm_75"), (87, "sm_86"), (89, "sm_89"), (90, "sm_90a"), (120, "sm_90")]
+)
+def test_any_card_has_a_target(capability, instructions):
+    target = target_of(Card(capability, 48, 1536, 100 << 10, 6 << 20))
+    assert str(capability) in target.name and target.is_gpu
+    assert f".target {instructions}\n" in assembly(checks.kernel_text(target.capability), target)
+
+
+def test_an_unknown_target_lists_those_of_both_devices():
+    with pytest.raises(ValueError, match=r"unknown target 'sm_20'.*avx2.*sm_90a"):
+        target_named("sm_20")
+
+
+@needs_ptxas
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_runtimes_kernels_assemble(name, tmp_path):
+    assert cubin_of(checks.kernel_text(TARGETS[name].capability) + timing.PAUSE, TARGETS[name], tmp_path)
+
+
+@needs_ptxas
+@pytest.mark.parametrize("words", [1, 6, 7])
+def test_tensor_maps_lie_where_ptxas_puts_them(words, tmp_path):
+    text = f"define ptx_kernel void @k({'i64, ' * words} ptr byval([128 x i8]) align 64) {{ ret void }}"
+    record = b"\x04\x17\x0c\0" + struct.pack("<IHH", 0, words, maps_offset(words))  # a parameter's number and offset
+    assert record in cubin_of(text, TARGETS["sm_90a"], tmp_path)
