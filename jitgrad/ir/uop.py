@@ -48,7 +48,7 @@ class UOp(Operators):
     """`op`, `dtype`, `src` and `arg` are the node. The other attributes follow from them or stand beside them."""
 
     __slots__ = (
-        *("op", "dtype", "src", "arg", "shape", "serial", "tracked", "origin", "value"),
+        *("op", "dtype", "src", "arg", "shape", "serial", "tracked", "origin"),
         *("_bounds", "_ranges", "_index", "_below", "__weakref__"),
     )
 
@@ -62,8 +62,6 @@ class UOp(Operators):
     tracked: bool
     """Whether a gradient can flow from here to a LEAF."""
     origin: Origin | None
-    value: Any
-    """The buffer that holds this node's value, once eager code has computed it."""
     _bounds: Bounds | None
     _ranges: frozenset[UOp] | None
     _index: Any
@@ -86,7 +84,7 @@ class UOp(Operators):
         node.arg = arg
         node.shape = SHAPE_RULES[op](src, arg)
         node.serial = next(_serials)
-        node.origin = node.value = node._bounds = node._ranges = node._index = node._below = None
+        node.origin = node._bounds = node._ranges = node._index = node._below = None
         node.tracked = op is _LEAF
         for source in src:
             if source.tracked:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
-from jitgrad.ir import DType, Ops, dtypes
+from jitgrad.ir import DType, dtypes
 from jitgrad.nn.parameter import clear_gradients, filled
 from jitgrad.optim.counts import StepCounts
 from jitgrad.tensor import Tensor, enable_grad, no_grad, realize, runtime_scalar
@@ -61,7 +61,7 @@ class Optimizer:
             if not isinstance(param, Tensor) or not param.dtype.is_float:
                 found = f"a tensor of {param.dtype}" if isinstance(param, Tensor) else type(param).__name__
                 raise TypeError(f"{name}: can only optimize floating-point tensors, not {found}")
-            if param.requires_grad and param.uop.op is not Ops.LEAF:
+            if not param.is_leaf:
                 raise ValueError(f"{name}: a tensor computed from others gets no gradient; wrap it in nn.Parameter")
         if len(set(params)) < len(params) or any(param in self.state for param in params):
             raise ValueError(f"{name}: a parameter is listed more than once")

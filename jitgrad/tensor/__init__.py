@@ -1,4 +1,4 @@
-"""`Tensor`, a thin handle on a node, and the transforms of functions of tensors."""
+"""`Tensor`, a thin handle on a pending or stored value, and the transforms of functions of tensors."""
 
 from jitgrad.tensor.control import while_loop
 from jitgrad.tensor.eager import realize

@@ -11,10 +11,15 @@ from jitgrad import ops
 from jitgrad.cpu.memory import Buffer
 from jitgrad.ir import DType, UOp, dtypes
 from jitgrad.tensor.eager import buffers_of
-from jitgrad.tensor.handle import Handle, operand_node, wrap
+from jitgrad.tensor.graphs import CARRIERS
+from jitgrad.tensor.handle import Handle
 from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.scalars import RuntimeScalar, default_dtype, pin, scalar_node
-from jitgrad.tensor.tokens import buffer_node
+from jitgrad.tensor.operations import apply, cast, term_from_node
+from jitgrad.tensor.scalars import RuntimeScalar, default_dtype, pin, scalar_term
+from jitgrad.tensor.terms import Term, copied, stored
+
+DTYPES = {dtype.storage: dtype for dtype in dtypes.ALL if dtype is not dtypes.bfloat16}
+"""By NumPy's dtype, in the machine's byte order."""
 
 
 def check_device(device: object) -> None:
@@ -25,30 +30,29 @@ def check_device(device: object) -> None:
     raise ValueError(f"unknown device {device!r}; the only device is 'cpu'")
 
 
-def value_of(data: Any, dtype: DType | None = None) -> UOp | Buffer:
+def term_of(data: Any, dtype: DType | None = None) -> Term:
     """What a tensor of `data` holds. Host data is copied."""
-    if isinstance(data, (Handle, UOp)):
-        node = data if isinstance(data, UOp) else operand_node(data)
-        return node.cast(dtype or node.dtype)
+    if isinstance(data, Handle):
+        return cast(data._local()._term, dtype)
+    if isinstance(data, UOp):
+        return cast(term_from_node(data), dtype)
     if type(data) is RuntimeScalar:
-        exact = dtype or (dtypes.BY_NAME.get(data.dtype.name) if isinstance(data, np.generic) else None)
-        return scalar_node(data, exact or default_dtype(data)) or value_of(pin(data), dtype)
+        exact = dtype or (DTYPES.get(data.dtype) if isinstance(data, np.generic) else None)
+        return scalar_term(data, exact or default_dtype(data)) or term_of(pin(data), dtype)
     if isinstance(data, (list, tuple)) and _holds_tensor(data):
-        items = [item if isinstance(item, (bool, int, float)) else node_of(item, dtype) for item in data]
-        dtype = dtype or ops.result_type(*map(pin, items))
-        return ops.stack([node_of(item, dtype) for item in items])
-    array = _host_array(data, dtype)
+        items = [item if isinstance(item, (bool, int, float)) else term_of(item, dtype) for item in data]
+        dtype = dtype or ops.result_type(*[item.kind.dtype if type(item) is Term else pin(item) for item in items])
+        return apply(ops.stack, [cast(item, dtype) if type(item) is Term else term_of(item, dtype) for item in items])
+    array = data if type(data) is np.ndarray and data.dtype in DTYPES else _host_array(data, dtype)
     if dtype is dtypes.bfloat16:
-        return node_of(array).cast(dtype)
-    dtype = dtype or dtypes.BY_NAME[array.dtype.name]
+        return cast(term_of(array), dtype)
+    own = DTYPES.get(array.dtype)
+    dtype = dtype or own or dtypes.BY_NAME[array.dtype.name]
     if array.ndim == 0 and current_mode().scope is not None:
-        return UOp.const(dtype, array.astype(dtype.storage).item())
-    return Buffer.from_numpy(array, dtype)
-
-
-def node_of(data: Any, dtype: DType | None = None) -> UOp:
-    value = value_of(data, dtype)
-    return value if isinstance(value, UOp) else buffer_node(value)
+        return apply(UOp.const, dtype, array.astype(dtype.storage).item())
+    if dtype is own and array.flags.c_contiguous:
+        return copied(array, dtype, array.shape)
+    return stored(Buffer.from_numpy(array, dtype))
 
 
 def _holds_tensor(data: list[Any] | tuple[Any, ...]) -> bool:
@@ -72,7 +76,7 @@ def _host_array(data: Any, dtype: DType | None) -> NDArray[Any]:
         array = np.asarray(data, dtype.storage if is_python and dtype is not None and dtype.is_integer else None)
     except ValueError as error:
         raise ValueError(f"Tensor: the data is not a rectangular block of numbers ({error})") from None
-    if array.dtype.name not in dtypes.BY_NAME:
+    if array.dtype not in DTYPES and array.dtype.name not in dtypes.BY_NAME:
         found = type(data).__name__ if array.ndim == 0 else f"{type(data).__name__} of {array.dtype}"
         raise TypeError(f"Tensor: expected booleans, floats or integers of up to 64 bits, got {found}")
     if is_python and dtype is None and array.dtype == np.float64:
@@ -81,11 +85,21 @@ def _host_array(data: Any, dtype: DType | None) -> NDArray[Any]:
     return array
 
 
+def single_value(tensor: Handle) -> Any:
+    """The first element, as a Python value."""
+    term = tensor._local()._term
+    carrier, scalar_type = CARRIERS[term.kind.dtype]
+    if carrier is not term.kind.dtype:
+        return shared_array(tensor).item()
+    buffer = term.buffer or buffers_of(term)[0]
+    return scalar_type.from_address(buffer.address).value
+
+
 def shared_array(tensor: Handle) -> NDArray[Any]:
     """A read-only array over the tensor's memory. NumPy has no bfloat16, so that comes as float32."""
-    local = tensor._local()
-    if local.dtype is dtypes.bfloat16:
-        local = wrap(local._untracked().cast(dtypes.float32), None)
-    array = (local._buffer or buffers_of(local)[0]).view()
+    term = tensor._local()._term
+    if term.kind.dtype is dtypes.bfloat16:
+        term = cast(term, dtypes.float32)
+    array = (term.buffer or buffers_of(term)[0]).view()
     array.flags.writeable = False
     return array

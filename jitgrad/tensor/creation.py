@@ -12,7 +12,7 @@ from jitgrad import ops
 from jitgrad.ir import UOp
 from jitgrad.tensor.conversion import check_device
 from jitgrad.tensor.handle import Handle
-from jitgrad.tensor.lifting import anchored, lift
+from jitgrad.tensor.lifting import lift
 
 if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor
@@ -24,17 +24,20 @@ __all__ = [
 
 
 def creating(function: Callable[..., UOp]) -> Callable[..., Tensor]:
-    """Like `lift`, for a function whose result starts a graph."""
+    """Like `lift`, but the function also takes `device` and `requires_grad`."""
     lifted = lift(function)
 
-    @functools.wraps(function)
+    @functools.wraps(lifted)
     def create(*args: Any, device: str | None = None, requires_grad: bool = False, **kwargs: Any) -> Tensor:
         check_device(device)
         tensor = lifted(*args, **kwargs)
-        tensor._rebind(anchored(tensor._graph()), tensor._pending)
         return tensor.requires_grad_() if requires_grad else tensor
 
     return create
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, (int, np.integer)) or (isinstance(value, Handle) and not value.shape)
 
 
 def spreading(function: Callable[..., Tensor], place: int) -> Callable[..., Tensor]:
@@ -43,7 +46,7 @@ def spreading(function: Callable[..., Tensor], place: int) -> Callable[..., Tens
     @functools.wraps(function)
     def gather(*args: Any, **kwargs: Any) -> Tensor:
         end = place
-        while end < len(args) and isinstance(args[end], (int, np.integer)):
+        while end < len(args) and _is_integer(args[end]):
             end += 1
         if end > place + 1:
             args = (*args[:place], args[place:end], *args[end:])

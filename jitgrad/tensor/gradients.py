@@ -6,69 +6,98 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jitgrad import autodiff, ops
 from jitgrad.errors import TracingError
-from jitgrad.ir import Ops, UOp
-from jitgrad.ir.uop import toposort
-from jitgrad.tensor.conversion import node_of
+from jitgrad.tensor.conversion import term_of
 from jitgrad.tensor.eager import realize
-from jitgrad.tensor.handle import Handle, detached, operand_node, wrap
-from jitgrad.tensor.lifting import anchored
-from jitgrad.tensor.mode import changed_mode, current_mode
-from jitgrad.tensor.scopes import Boundary
-from jitgrad.tensor.tokens import Leaf, Recipe, Token, with_recipes_followed
+from jitgrad.tensor.graphs import Graph
+from jitgrad.tensor.handle import Handle, wrap
+from jitgrad.tensor.mode import ModeChange, current_mode
+from jitgrad.tensor.operations import Bundle, apply, cast
+from jitgrad.tensor.scalars import NUMBERS
+from jitgrad.tensor.scopes import BOUNDARY
+from jitgrad.tensor.templates import MARK
+from jitgrad.tensor.terms import SAME, Leaf, Role, Step, Term, detached, kind_of, marked
 from jitgrad.tensor.trees import leaves, map_leaves, with_leaves
 
 if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor
+
+_REMEMBERED = 256  # as many gradients of different graphs
+_known: dict[tuple[Any, ...], tuple[Bundle, list[int]]] = {}
 
 
 class GradientLeavesTrace(TracingError):
     """`backward` in a trace has reached a tensor whose graph lies outside it."""
 
 
+def _is_input(term: Term) -> bool:
+    return not term.kind.derived
+
+
+def _gradients(graph: Graph, seed: Term | None, points: Sequence[Term]) -> dict[Term, Term]:
+    """The gradient of the graph's first root at each of the points that it reaches. No `seed` means ones."""
+    places, mode = graph.places, current_mode()
+    wanted = tuple(places[point] for point in points if point in places)
+    seed_place = None if seed is None else places[seed]
+    key = graph.structure, tuple(graph.scalars), wanted, seed_place, mode.recording
+    if mode.scope or (known := _known.get(key)) is None:  # a trace builds them afresh, with the lines of its own code
+        nodes = graph.nodes(params := graph.params(), tracking=True)
+        first = ops.ones_like(nodes[0]) if seed_place is None else nodes[seed_place]
+        found = zip(wanted, autodiff.gradients(nodes[:1], [first], [nodes[place] for place in wanted]), strict=True)
+        parts = {place: part for place, part in found if part is not None}
+        # Each term that the gradients read is an operand, so a value that is there already is not computed again.
+        operands = {nodes[place]: place for place in reversed(graph.layout.order)}
+        operands |= {param: place for place, param in params.items()}
+        known = Bundle.of(list(parts.values()), operands, mode.recording), list(parts)
+        if not mode.scope:
+            if len(_known) >= _REMEMBERED:
+                _known.clear()
+            _known[key] = known
+    return dict(zip(map(graph.terms.__getitem__, known[1]), known[0].terms(graph.terms), strict=True))
+
+
 def backward(tensor: Handle, gradient: Any, retain_graph: bool, create_graph: bool) -> None:
     local = tensor._local()
-    if not local._tracks():
+    if not local._term.kind.tracked:
         raise RuntimeError(
             "backward: this tensor does not require gradients. Either nothing it came from does, or it was made under "
             "no_grad, or an earlier backward has freed its graph (which retain_graph=True prevents)"
         )
     if gradient is None and any(extent != 1 for extent in local.shape):
         raise ValueError(f"backward: a tensor of shape {local.shape} needs a `gradient`; only a single value does not")
-    with changed_mode(recording=create_graph):
-        owners, totals = _totals(local, gradient, create_graph)
-    if not retain_graph and not isinstance(local._token, Leaf):
-        if (scope := current_mode().scope) is not None:
-            spent = local._graph().toposort(lambda node: node.tracked)
-            scope.spent.update(node for node in spent if node.tracked and node.op is not Ops.LEAF)
-        local._retoken(None)
-    realize(local, *totals)  # first, so that an IndexError leaves the gradients as they were
-    for owner, total in zip(owners, totals, strict=True):
+    with ModeChange(recording=create_graph):
+        totals = _totals(local._term, gradient, retain_graph)
+    if not retain_graph and not local._is_leaf():
+        local._term = detached(local._term)
+    realize(local, *totals.values())  # first, so that an IndexError leaves the gradients as they were
+    for owner, total in totals.items():
         owner._grad = total
 
 
-def _totals(tensor: Handle, gradient: Any, create_graph: bool) -> tuple[list[Handle], list[Tensor]]:
-    """The leaves under `tensor`, and what each one's `.grad` is to be."""
-    root, scope = tensor._graph(), current_mode().scope
-    seed = ops.ones_like(root) if gradient is None else node_of(gradient, root.dtype)
-    if seed.shape != root.shape:
+def _totals(root: Term, gradient: Any, retain_graph: bool) -> dict[Handle, Tensor]:
+    """What the `.grad` of each leaf under `root` is to be."""
+    scope = current_mode().scope
+    seed = None if gradient is None else _renamed(term_of(gradient, root.kind.dtype))
+    if seed is not None and seed.shape != root.shape:
         raise ValueError(f"backward: the gradient has shape {seed.shape}, but the tensor {root.shape}")
-    points = autodiff.leaves_of([root])
-    if any(isinstance(point.arg, Recipe) for point in points):
-        root = with_recipes_followed(root)
-        points = autodiff.leaves_of([root])
-    if any(isinstance(point.arg, Boundary) for point in points):
-        raise GradientLeavesTrace("backward: inside a while_loop, gradients cannot flow to tensors computed outside it")
-    owners = ((point, point.arg.owner()) for point in points if isinstance(point.arg, Leaf))
-    owned = {point: owner for point, owner in owners if owner is not None and isinstance(owner._token, Leaf)}
-    totals: dict[Handle, UOp] = {}
-    for owner, part in zip(owned.values(), autodiff.gradients([root], [seed], list(owned)), strict=True):
-        if part is not None and part.shape == owner.shape:
+    graph = Graph([root, seed or root], _is_input)
+    if scope is not None:
+        if any(term.step is BOUNDARY for term in graph.terms):
+            raise GradientLeavesTrace("backward: inside a while_loop, gradients cannot flow to tensors from outside it")
+        scope.spent.update(() if retain_graph else (term for term in graph.terms if term.kind.derived))
+    leaves = ((term, term.step.owner()) for term in graph.terms if isinstance(term.step, Leaf))
+    owners = {term: owner for term, owner in leaves if owner is not None and owner._is_leaf()}
+    totals: dict[Handle, Term] = {}
+    for point, part in _gradients(graph, seed, list(owners)).items():
+        if part.shape == (owner := owners[point]).shape:
             if owner not in totals and (old := owner._gradient()) is not None:
-                totals[owner] = operand_node(old)
-            totals[owner] = totals[owner] + part.cast(owner.dtype) if owner in totals else part.cast(owner.dtype)
-    return list(totals), [wrap(node if create_graph else anchored(detached(node)), scope) for node in totals.values()]
+                totals[owner] = term_of(old)
+            part = cast(part, owner.dtype)
+            totals[owner] = apply(ops.add, totals[owner], part) if owner in totals else part
+    return {owner: wrap(total, scope) for owner, total in totals.items()}
 
 
 def value_and_grad(
@@ -116,42 +145,52 @@ def _differentiate(
     points = [_point(leaf) for leaf in leaves(chosen)]
     for number, tree in zip(numbers, with_leaves(chosen, [wrap(point, mode.scope) for point in points]), strict=True):
         args[number] = tree
-    with changed_mode(recording=True, differentiating=True):
+    with ModeChange(recording=True, differentiating=True):
         output = fun(*args, **kwargs)
         if has_aux and not (isinstance(output, (tuple, list)) and len(output) == 2):
             raise TypeError(f"grad: with has_aux the function must return a pair, not {type(output).__name__}")
         root = _single_value(output[0] if has_aux else output)
-        given = [operand_node(leaf) for leaf in leaves(output) if isinstance(leaf, Handle)]
-    found = autodiff.gradients([root], [ops.ones_like(root)], points)
-    found_or_zero = [part or anchored(ops.zeros_like(point)) for part, point in zip(found, points, strict=True)]
-    nodes = _without(points, [*given, *found_or_zero])
-    results = iter([wrap(node if mode.recording else detached(node), mode.scope) for node in nodes])
+    found = _gradients(Graph([root], _is_input), None, points)
+    gradients = [found.get(point) or apply(ops.zeros_like, point) for point in points]
+    given = [term_of(leaf) for leaf in leaves(output) if isinstance(leaf, Handle)]
+    _forget(points, [*given, *gradients])
+    results = iter([wrap(_renamed(term), mode.scope) for term in (*given, *gradients)])
     output = map_leaves(lambda leaf: next(results) if isinstance(leaf, Handle) else leaf, output)
     return output, with_leaves(chosen, list(results))
 
 
-def _point(argument: Any) -> UOp:
-    node = node_of(argument)
-    if not node.dtype.is_float:
-        raise TypeError(f"grad: can only differentiate with respect to floats, but an argument is {node.dtype}")
-    return Token().attach(node)
+def _renamed(term: Term) -> Term:
+    """The term as an operation that changes nothing would give it: never a leaf, and plain under `no_grad`."""
+    return marked(term, SAME, Role.DERIVED) if current_mode().recording and term.kind.tracked else detached(term)
 
 
-def _single_value(value: Any) -> UOp:
+def _point(argument: Any) -> Term:
+    if not isinstance(argument, (Handle, np.ndarray, *NUMBERS)):
+        found = type(argument).__name__
+        raise TypeError(
+            f"grad: can only differentiate with respect to tensors, numbers and containers of them, not {found}"
+        )
+    term = term_of(argument)
+    if not term.kind.dtype.is_float:
+        raise TypeError(f"grad: can only differentiate with respect to floats, but an argument is {term.kind.dtype}")
+    return marked(term, Step(MARK), Role.DERIVED)
+
+
+def _single_value(value: Any) -> Term:
     if not isinstance(value, Handle):
         raise TypeError(f"grad: the function must return a tensor, not {type(value).__name__}")
     if not value.dtype.is_float or any(extent != 1 for extent in value.shape):
         raise TypeError(f"grad: the function must return a single float, not {value.dtype} of shape {value.shape}")
-    return operand_node(value)
+    return term_of(value)
 
 
-def _without(points: list[UOp], roots: list[UOp]) -> list[UOp]:
-    """The roots, no longer tracked to these LEAF nodes."""
-    built = {point: point.src[0] for point in points}
-    oldest = min((point.serial for point in points), default=0)
-    for node in toposort(roots, lambda node: node.tracked and node.serial > oldest and node not in built):
-        if node.tracked and node.serial > oldest and node not in built:
-            new = built[node] = node.replace(src=[built.get(source, source) for source in node.src])
-            if node.value is not None:
-                new.value = node.value
-    return [built.get(root, root) for root in roots]
+def _forget(points: list[Term], roots: list[Term]) -> None:
+    """Make plain each term under the roots that was tracked for the sake of these points alone."""
+    graph, sources = Graph(roots, _is_input), set(points)
+    for term in map(graph.terms.__getitem__, graph.layout.order):
+        touched = term in sources or not sources.isdisjoint(term.operands)
+        if touched and term.kind.derived and not any(operand.kind.tracked for operand in term.operands):
+            sources.add(term)
+            term.kind = kind_of(term.kind.dtype, term.shape)
+            if term.buffer is not None:
+                term.step, term.operands = SAME, ()

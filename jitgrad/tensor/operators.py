@@ -13,9 +13,8 @@ from jitgrad.ops import Operand
 from jitgrad.tensor import functions
 from jitgrad.tensor.eager import realize
 from jitgrad.tensor.handle import Handle
-from jitgrad.tensor.lifting import anchored, lift
+from jitgrad.tensor.lifting import lift
 from jitgrad.tensor.methods import Methods
-from jitgrad.tensor.outline import unmarked
 from jitgrad.tensor.scalars import RuntimeScalar, pin
 
 if TYPE_CHECKING:
@@ -47,8 +46,7 @@ def _augmented(function: Callable[..., Tensor], symbol: str) -> Callable[[Any, A
 
 @lift
 def _assigned(x: UOp, value: Operand) -> UOp:
-    node = ops.setitem(x, ..., value)
-    return node if isinstance(value, UOp) else anchored(node)
+    return ops.setitem(x, ..., value)
 
 
 _getitem, _setitem = lift(ops.getitem), lift(ops.setitem)
@@ -118,16 +116,23 @@ class Operators(Methods):
     __rrshift__ = _reflected(functions.bitwise_right_shift)
     __irshift__ = _augmented(functions.bitwise_right_shift, ">>=")
 
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return functions.floor_divide(self, other), functions.remainder(self, other)
+
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return functions.floor_divide(other, self), functions.remainder(other, self)
+
     def __getitem__(self, key: Any) -> Tensor:
-        return _getitem(self, _with_running_slice(self, key))
+        return _getitem(self, key if type(key) is int else _with_running_slice(self, key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._become(_setitem(self, _with_running_slice(self, key), value))
-        if unmarked(self._local()._graph()).op is Ops.SCATTER:
+        result = _setitem(self, _with_running_slice(self, key), value)
+        self._become(result)
+        if any(line.op is Ops.SCATTER for line in result._term.step.template.lines[-1:]):
             try:
                 realize(self)  # now, while nothing else is built on the old value, so that it can be written in place
             except IndexError:
-                self._rebind(unmarked(self._graph()).src[0])
+                self._term = result._term.operands[0]
                 raise
 
     def assign(self, value: Any) -> Self:
@@ -135,5 +140,5 @@ class Operators(Methods):
         return self._become(_assigned(self, value))
 
     def _become(self, other: Handle) -> Self:
-        self._local()._rebind(other._graph(), other._pending)
+        self._local()._rebind(other._term)
         return self

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import operator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from jitgrad import ops
-from jitgrad.cpu.memory import Buffer
 from jitgrad.errors import TracingError
 from jitgrad.ir import UOp, dtypes
 from jitgrad.tensor import generator
 from jitgrad.tensor.creation import creating, spreading
 from jitgrad.tensor.handle import wrap
 from jitgrad.tensor.mode import current_mode
+from jitgrad.tensor.operations import apply
+from jitgrad.tensor.terms import copied
 
 if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor
@@ -35,18 +35,18 @@ def manual_seed(seed: int) -> None:
         raise TracingError("manual_seed: cannot be called inside a while_loop")
     else:
         draws = scope.draws
-        draws.key, draws.counter = UOp.const(dtypes.uint64, seed), UOp.const(dtypes.uint64, 0)
+        draws.key, draws.counter = apply(UOp.const, dtypes.uint64, seed), apply(UOp.const, dtypes.uint64, 0)
         draws.taken, draws.seed = 0, seed
 
 
 def draw() -> tuple[Tensor, Tensor]:
     """The key and the counter of the next draw, for the random functions of `jitgrad.ops`."""
     if (scope := current_mode().scope) is None:
-        key, counter = (Buffer.from_numpy(np.array(word, np.uint64), dtypes.uint64) for word in generator.reserve(1))
+        key, counter = (copied(ctypes.c_uint64(word), dtypes.uint64, ()) for word in generator.reserve(1))
         return wrap(key, None), wrap(counter, None)
     draws = scope.draws
     draws.taken += 1
-    return wrap(draws.key, scope), wrap(draws.counter + (draws.taken - 1), scope)
+    return wrap(draws.key, scope), wrap(apply(ops.add, draws.counter, draws.taken - 1), scope)
 
 
 def rand(*shape: Any, **settings: Any) -> Tensor:

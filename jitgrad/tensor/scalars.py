@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from jitgrad.cpu.memory import Buffer
-from jitgrad.ir import DType, UOp, dtypes
-from jitgrad.tensor.handle import Handle, operand_node, wrap
+from jitgrad.ir import DType, dtypes
+from jitgrad.tensor.graphs import CARRIERS
+from jitgrad.tensor.handle import Handle, wrap
 from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.outline import CARRIERS
-from jitgrad.tensor.scopes import Scope, stand_in
-from jitgrad.tensor.tokens import buffer_node
+from jitgrad.tensor.operations import cast
+from jitgrad.tensor.scopes import Scope
+from jitgrad.tensor.terms import Term, copied, stand_in
 
 NUMBERS = (int, float, np.integer, np.floating)
 _VALUES = (bool, int, complex, str, bytes, range, slice, frozenset, np.dtype, np.integer, np.bool_)
@@ -51,7 +53,7 @@ class Ledger:
         """Those that must keep their value for the trace to hold."""
         self.printed: dict[int, RuntimeScalar] = {}
         """Those that were turned into text."""
-        self.feeds: dict[tuple[int, DType], tuple[RuntimeScalar, UOp, Handle]] = {}
+        self.feeds: dict[tuple[int, DType], tuple[RuntimeScalar, Term, Handle]] = {}
         """The memory that each is put in, the stand-in for that, and the tensor that operations read."""
         self.settings: set[tuple[int, Any]] = set()
         """The places that `runtime_scalar` read, as the `id` of the container and the key."""
@@ -90,6 +92,26 @@ def derive(function: Callable[..., Any], *operands: Any) -> RuntimeScalar:
 def _active_ledger() -> Ledger | None:
     scope = current_mode().scope
     return None if scope is None else scope.ledger
+
+
+def _called(function: Callable[..., Any], /, *arguments: Any, **settings: Any) -> Any:
+    """A pure function of numbers, which is called again at each call if it is given run-time scalars."""
+    if not settings and RuntimeScalar in map(type, arguments) and all(isinstance(x, NUMBERS) for x in arguments):
+        result = derive(function, *arguments)
+        if is_number(result._value):
+            return result
+        if isinstance(result._value, (bool, np.bool_)):
+            return pin(result)
+    return function(*map(pin, arguments), **settings)
+
+
+@functools.cache
+def math_substitutes() -> dict[int, Any]:
+    """By `id`, what a trace finds in place of `math` and of its functions, which would pin their arguments."""
+    functions = {name: each for name, each in vars(math).items() if type(each) is BuiltinFunctionType}
+    module = ModuleType(math.__name__)
+    vars(module).update(vars(math), **{name: functools.partial(_called, each) for name, each in functions.items()})
+    return {id(math): module} | {id(each): getattr(module, name) for name, each in functions.items()}
 
 
 def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -149,10 +171,7 @@ class RuntimeScalar:
         return np.array(pin(self), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **settings: Any) -> Any:
-        if method == "__call__" and not settings and ufunc.nout == 1 and all(isinstance(x, NUMBERS) for x in inputs):
-            result = derive(ufunc, *inputs)
-            return result if is_number(result._value) else pin(result)
-        return getattr(ufunc, method)(*map(pin, inputs), **settings)
+        return _called(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **settings)
 
     __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
@@ -208,18 +227,18 @@ def weak_kind(value: Any) -> Any:
     return False if isinstance(value, (bool, np.bool_)) else 0 if isinstance(value, (int, np.integer)) else 0.0
 
 
-def scalar_node(scalar: RuntimeScalar, dtype: DType) -> UOp | None:
-    """The scalar as a node without axes, or None if `dtype` cannot hold it."""
+def scalar_term(scalar: RuntimeScalar, dtype: DType) -> Term | None:
+    """The scalar as a term without axes, or None if `dtype` cannot hold it."""
     if dtype.is_integer and not dtype.lowest <= scalar <= dtype.highest:
         return None
     carrier, pack = CARRIERS[dtype]
     ledger = _active_ledger()
     if ledger is None or scalar._ledger is not ledger:
-        return buffer_node(Buffer.from_numpy(np.asarray(pack(scalar._value)), carrier)).cast(dtype)
+        return cast(copied(pack(scalar._value), carrier, ()), dtype)
     if (id(scalar), dtype) not in ledger.feeds:
-        node = stand_in(carrier, ())
-        ledger.feeds[id(scalar), dtype] = ledger.derive(pack, scalar), node, wrap(node.cast(dtype), ledger.scope)
-    return operand_node(ledger.feeds[id(scalar), dtype][2])
+        term = stand_in(carrier, ())
+        ledger.feeds[id(scalar), dtype] = ledger.derive(pack, scalar), term, wrap(cast(term, dtype), ledger.scope)
+    return ledger.feeds[id(scalar), dtype][2]._local()._term
 
 
 def default_dtype(scalar: Any) -> DType:

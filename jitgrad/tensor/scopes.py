@@ -5,46 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from jitgrad.errors import TracingError
-from jitgrad.ir import DType, Ops, UOp
 from jitgrad.tensor.handle import UNREAD, Handle, wrap
 from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.tokens import Leaf, Token
+from jitgrad.tensor.templates import MARK
+from jitgrad.tensor.terms import Leaf, Role, Step, Term, marked, stand_in, unmarked
 
 if TYPE_CHECKING:
     from jitgrad.tensor.scalars import Ledger
     from jitgrad.tensor.tensor import Tensor
 
-
-class StandIn:
-    """The `arg` of a BUFFER whose contents exist only when the compiled function runs."""
-
-    __slots__ = ("shape",)
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape = shape
-
-    @property
-    def address(self) -> int:
-        if current_mode().scope is None:
-            raise TracingError(
-                "this tensor was made while a jitted function or a while_loop was traced, and has no value outside "
-                "it: return it, or keep it in a variable, attribute or container that the function names"
-            )
-        raise TracingError(
-            "Python needs the value of a traced tensor (as `if`, `while`, `.item()` and `.numpy()` do), which exists "
-            "only when the compiled function runs: use `where` or `cond` to choose, and `while_loop` to repeat"
-        )
-
-
-class Boundary(Token):
-    """Where a trace loses sight of the graph of a tensor from outside."""
-
-    __slots__ = ()
-
-
-def stand_in(dtype: DType, shape: tuple[int, ...]) -> UOp:
-    return UOp(Ops.BUFFER, dtype, (), StandIn(shape))
+BOUNDARY = Step(MARK)
+"""Where a trace loses sight of the history of a tensor from outside."""
 
 
 @dataclass(eq=False, slots=True)
@@ -53,20 +24,17 @@ class View:
 
     original: Handle
     local: Handle
-    stand_in: UOp
-    token: Token | None
-    """The one that `local` started with."""
+    stand_in: Term
+    start: Term
+    """The stand-in in the role of the original, which is the term that `local` started with."""
     gradient: Tensor | None = UNREAD
     """What the trace found in `.grad`, if it looked before it set it."""
 
     @property
     def written(self) -> bool:
-        node = self.local._graph()
-        return (node.src[0] if node.op is Ops.LEAF and node.arg is self.local._token else node) not in self._starts
-
-    @property
-    def _starts(self) -> tuple[UOp, ...]:
-        return (self.stand_in,) if self.token is None else (self.stand_in, self.token.attach(self.stand_in))
+        """Whether the value has changed, or else its history has."""
+        term = self.local._term
+        return term is not self.start and (term.kind.derived or unmarked(term) is not self.stand_in)
 
     @property
     def gradient_written(self) -> bool:
@@ -77,8 +45,8 @@ class View:
 class Draws:
     """The random draws of a trace use `key`, and the counters from `counter` on."""
 
-    key: UOp
-    counter: UOp
+    key: Term
+    counter: Term
     taken: int = 0
     seed: int | None = None
     """What the traced code last gave `manual_seed`."""
@@ -93,19 +61,18 @@ class Scope:
         self.views: dict[int, View] = {}
         """By the `id` of the original."""
         self._by_local: dict[int, View] = {}
-        self.spent: set[UOp] = set()
-        """The nodes that `backward` has freed."""
+        self.spent: set[Term] = set()
+        """The terms that `backward` has freed."""
 
     def view(self, tensor: Handle) -> Handle:
         if (view := self.views.get(id(tensor))) is None:
-            outer = self._outer(tensor)
-            node = stand_in(outer.dtype, outer.shape)
-            local = wrap(node, self)
-            token = Leaf(local) if isinstance(outer._token, Leaf) else Boundary() if outer._tracks() else None
-            if token is not None:
-                local._node, local._token = token.attach(node), token if isinstance(token, Leaf) else None
+            kind = self._outer(tensor)._term.kind
+            value = stand_in(kind.dtype, kind.shape)
+            local = wrap(value, self)
+            if kind.tracked:
+                local._term = marked(value, Leaf(local) if kind.role is Role.LEAF else BOUNDARY, kind.role)
             local._grad = UNREAD
-            view = self.views[id(tensor)] = self._by_local[id(local)] = View(tensor, local, node, token)
+            view = self.views[id(tensor)] = self._by_local[id(local)] = View(tensor, local, value, local._term)
         return view.local
 
     def read_gradient(self, local: Handle) -> Tensor | None:

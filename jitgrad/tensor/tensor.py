@@ -15,12 +15,13 @@ from jitgrad import ops
 from jitgrad.errors import TracingError
 from jitgrad.ir import UOp
 from jitgrad.tensor import gradients
-from jitgrad.tensor.conversion import check_device, shared_array, value_of
-from jitgrad.tensor.eager import PENDING_LIMIT, buffers_of, realize
-from jitgrad.tensor.handle import Handle, detached, reforms, wrap
+from jitgrad.tensor.conversion import check_device, shared_array, single_value, term_of
+from jitgrad.tensor.eager import buffers_of, compute
+from jitgrad.tensor.graphs import node_of
+from jitgrad.tensor.handle import Handle, reforms, wrap
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.operators import Operators
-from jitgrad.tensor.tokens import Leaf
+from jitgrad.tensor.terms import Leaf, Role, Term, detached, marked, stored
 
 _DLPACK_CPU = (1, 0)
 
@@ -32,13 +33,9 @@ class Tensor(Operators):
 
     def __init__(self, data: Any, dtype: Any = None, device: str | None = None, requires_grad: bool = False) -> None:
         check_device(device)
-        value = value_of(data, None if dtype is None else ops.as_dtype(dtype))
-        self._start(value, current_mode().scope)
-        if isinstance(data, Handle):
-            assert isinstance(value, UOp)
-            self._rebind(detached(value), data._pending + 1)
-        elif isinstance(value, UOp):
-            self._pending = PENDING_LIMIT  # unknown, so the next operation counts
+        term = term_of(data, None if dtype is None else ops.as_dtype(dtype))
+        self._term = detached(term) if requires_grad or isinstance(data, Handle) else term
+        self._grad, self._scope = None, current_mode().scope
         if requires_grad:
             self.requires_grad = True
 
@@ -51,13 +48,17 @@ class Tensor(Operators):
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def device(self) -> str:
         return "cpu"
 
     @property
     def uop(self) -> UOp:
         """The node that gives this tensor's value."""
-        return self._local()._graph()
+        return node_of(self._local()._term)
 
     @property
     def T(self) -> Tensor:
@@ -83,15 +84,20 @@ class Tensor(Operators):
 
     @property
     def requires_grad(self) -> bool:
-        return self._local()._tracks()
+        return self._local()._term.kind.tracked
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         local = self._local()
         if wanted and not self.dtype.is_float:
             raise TypeError(f"requires_grad: only floats have gradients, and this tensor is {self.dtype}")
-        if bool(wanted) != local._tracks():
-            local._retoken(Leaf(local) if wanted else None)
+        if bool(wanted) != (term := local._term).kind.tracked:
+            local._term = marked(term, Leaf(local), Role.LEAF) if wanted else detached(term)
+
+    @property
+    def is_leaf(self) -> bool:
+        """False if gradients flow through this tensor to others, so that it gets no `.grad` of its own."""
+        return not self._local()._term.kind.derived
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.requires_grad = requires_grad
@@ -121,10 +127,7 @@ class Tensor(Operators):
 
     def detach(self) -> Tensor:
         """The same value, through which no gradient flows."""
-        local = self._local()
-        tensor = wrap(local._buffer or local._untracked(), current_mode().scope)
-        tensor._pending = local._pending + 1
-        return tensor
+        return wrap(detached(self._local()._term), current_mode().scope)
 
     @property
     def data(self) -> Tensor:
@@ -146,7 +149,8 @@ class Tensor(Operators):
 
     def realize(self) -> Self:
         """Compute the value now. While tracing this does nothing."""
-        realize(self)
+        if self._term.buffer is None and current_mode().scope is None:
+            compute((self._term,))
         return self
 
     def numpy(self) -> NDArray[Any]:
@@ -160,9 +164,9 @@ class Tensor(Operators):
         return self._only_value("item")
 
     def _only_value(self, name: str) -> Any:
-        if self.size != 1:
+        if self.shape and self.size != 1:
             raise ValueError(f"{name}: needs a tensor of one value, but this one has shape {self.shape}")
-        return shared_array(self).item()
+        return single_value(self)
 
     def __bool__(self) -> bool:
         return bool(self._only_value("bool"))
@@ -175,6 +179,9 @@ class Tensor(Operators):
 
     def __complex__(self) -> complex:
         return complex(self._only_value("complex"))
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self._only_value("round"), ndigits)
 
     def __index__(self) -> int:
         if not self.dtype.is_integer or self.shape:
@@ -221,12 +228,12 @@ class Tensor(Operators):
 
     def __reduce__(self) -> tuple[Any, ...]:
         local = self._local()
-        state = buffers_of(local)[0], isinstance(local._token, Leaf), self.grad, getattr(self, "__dict__", None)
+        state = buffers_of(local._term)[0], local._is_leaf(), self.grad, getattr(self, "__dict__", None)
         return object.__new__, (type(self),), state
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         value, is_leaf, gradient, attributes = state
-        self._start(value, current_mode().scope)
+        self._term, self._scope = value if isinstance(value, Term) else stored(value), current_mode().scope
         self.requires_grad, self._grad = is_leaf, gradient
         if attributes:
             vars(self).update(attributes)
@@ -241,7 +248,7 @@ class Tensor(Operators):
         """Another name for the value, which needs no copy since values never change."""
         local, other = self._local(), object.__new__(type(self))
         parts = copy_part((self.grad, getattr(self, "__dict__", None)))
-        other.__setstate__((local._buffer or local._untracked(), isinstance(local._token, Leaf), *parts))
+        other.__setstate__((detached(local._term), local._is_leaf(), *parts))
         return other
 
 

@@ -93,13 +93,20 @@ class _Cache:
         finally:
             traced.close()
         traced.apply_side_effects()
+        if traced.state.advances_iterator():
+            warnings.warn(
+                f"jit: {_name(self.function)} calls next() on an iterator from outside, which advances only when the "
+                "function is traced. Call next() outside, and pass the item as an argument",
+                RuntimeWarning,
+                stacklevel=4,
+            )
         if outdated:
             self.clear()
         self.traces += 1
         if self.traces == _SUSPICIOUS_TRACES:
             warnings.warn(
                 f"jit has traced {_name(self.function)} {self.traces} times. A new shape, object or string traces "
-                "again, and so does a changing number that Python itself uses, as in range(n) or math.exp(t)",
+                "again, and so does a changing number that Python itself uses, as in range(n) or float(t)",
                 RuntimeWarning,
                 stacklevel=4,
             )

@@ -85,6 +85,39 @@ def test_no_grad_and_detach():
     assert not x.requires_grad_(False).exp().requires_grad
 
 
+def test_no_grad_is_a_decorator_and_can_be_entered_again():
+    x, block = leaf(1.0), jg.no_grad()
+
+    @block
+    def doubles():
+        yield x * (yield x * 2)
+
+    for _ in range(2):
+        with block:
+            assert not (x * 2).requires_grad
+    generator = doubles()
+    assert [each.requires_grad for each in (next(generator), x * 2, generator.send(3))] == [False, True, False]
+    assert not jg.no_grad(lambda: x + 1)().requires_grad
+
+
+def test_a_tensor_made_to_require_gradients_is_a_leaf():
+    x = leaf(1.0, 2.0)
+    y = Tensor([x[1], x[0]], requires_grad=True)
+    y.sum().backward()
+    assert (y.is_leaf, (y * 2).is_leaf, y.grad.tolist(), x.grad) == (True, False, [1, 1], None)
+
+
+def test_a_repeated_backward_builds_no_gradients(monkeypatch):
+    x, y = leaf(1.0, 2.0), leaf(3.0, 4.0)
+    pairs = [(x, y, 2.0), (x, x, 2.0), (x, y.detach(), 2.0), (x, y, 3.0)]
+    for _ in range(2):
+        for (a, b, scale), expected in zip(pairs, ([6, 8], [4, 8], [6, 8], [9, 12]), strict=True):
+            x.grad = None
+            (a * b * scale).sum().backward()
+            assert x.grad.tolist() == expected
+        monkeypatch.setattr(jg.autodiff, "gradients", None)
+
+
 def test_a_training_loop_compiles_once_and_updates_in_place():
     data, expected = values(8, 3), np.ones(3, np.float32)
     w, losses, expected_losses = Tensor(expected, requires_grad=True), [], []
@@ -150,6 +183,7 @@ def test_backward_through_grad():
         (lambda: (leaf(1.0, 2.0) * 2).backward(), ValueError, "needs a `gradient`"),
         (lambda: (leaf(1.0, 2.0) * 2).backward([1.0]), ValueError, "gradient has shape"),
         (lambda: setattr(leaf(1.0), "grad", jg.zeros(2)), ValueError, r"cannot be float32 of shape \(2,\)"),
+        (lambda: jg.grad(lambda x: x)(jg.nn.ReLU()), TypeError, "not ReLU"),
         (lambda: jg.grad(lambda x: x)(1), TypeError, "int64"),
         (lambda: jg.grad(lambda x: x)(jg.ones(2)), TypeError, "single float"),
         (lambda: jg.grad(lambda x: (x, x))(1.0), TypeError, "not tuple"),

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections import OrderedDict, defaultdict, namedtuple
+from functools import partial
 
 import numpy as np
 import pytest
@@ -209,12 +210,35 @@ def test_equal_scalars_of_other_types_are_told_apart():
 def test_a_moving_window_and_a_pinned_scalar_stop_compiling():
     x = Tensor(values(20))
     window, traces = counted(lambda i: x[i : i + 4] * 2)
-    decay = jg.jit(lambda t: x * math.exp(-t))
+    decay = jg.jit(lambda t: x * math.exp(float(-t)))
     with compiling_at_most(4):
         for i in range(8):
             assert_close(window(i), x.numpy()[i : i + 4] * 2)
             assert_close(decay(i), x.numpy() * math.exp(-i))
     assert len(traces) == 2
+
+
+def test_functions_of_math_take_changing_numbers():
+    cos = math.cos
+
+    def plain(t):
+        return Tensor(1.0) * math.exp(-t) * cos(math.pi * t) + math.isnan(t)
+
+    f, traces = counted(plain)
+    for t in (0.1, 0.2, 0.7, 0.9, 1.3):
+        assert_close(f(t), plain(t).numpy())
+    assert len(traces) == 2
+    assert math.cos is cos
+    parts = jg.jit(lambda t: (math.modf(t), np.modf(t)))
+    assert [parts(t) for t in (1.5, 2.5, 2.5)] == [((0.5, 1),) * 2, ((0.5, 2),) * 2, ((0.5, 2),) * 2]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda x: lambda: x, lambda x: map(abs, [x]), lambda x: (n for n in "ab"), lambda x: partial(abs, x + 1)]
+)
+def test_results_that_could_not_be_made_again_are_refused(make):
+    with pytest.raises(jg.TracingError, match="cannot return a"):
+        jg.jit(make)(Tensor(1.0))
 
 
 def test_errors_of_scalar_arithmetic_are_the_plain_ones():
@@ -226,7 +250,7 @@ def test_errors_of_scalar_arithmetic_are_the_plain_ones():
 
 @pytest.mark.parametrize("need", [bool, float, Tensor.item, Tensor.numpy, np.asarray, Tensor.tolist])
 def test_python_cannot_have_a_traced_value(need):
-    with pytest.raises(jg.TracingError, match=r"`cond`.*`while_loop`"):
+    with pytest.raises(jg.TracingError, match=r"`where\(.*`while_loop`"):
         jg.jit(lambda x: need(x + 1))(Tensor(1.0))
 
 

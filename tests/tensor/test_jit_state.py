@@ -2,8 +2,10 @@
 
 import argparse
 import functools
+import queue
 import threading
 import types
+import weakref
 from collections import deque
 
 import numpy as np
@@ -168,6 +170,21 @@ def test_sets_are_guarded():
     assert f(Tensor(0)).item() == 0
     active ^= {"a", "b"}
     assert f(Tensor(0)).item() == 1
+
+
+def test_what_views_and_weak_references_show_is_guarded():
+    settings, layer = {"gain": 1}, jg.nn.Identity()
+    frozen, gains, owner = types.MappingProxyType(settings), settings.values(), weakref.ref(layer)
+    fs = [jg.jit(lambda x: x * frozen["gain"]), jg.jit(lambda x: x * sum(gains)), jg.jit(lambda x: x * owner().gain)]
+    for settings["gain"] in (1, 2, 3):
+        layer.gain = settings["gain"]
+        assert [f(Tensor(1)).item() for f in fs] == [layer.gain] * 3
+
+
+def test_an_iterator_that_would_stand_still_is_reported():
+    batches = iter([1, 2])
+    with pytest.warns(RuntimeWarning, match=r"calls next\(\)"):
+        jg.jit(lambda x: x * next(batches))(Tensor(1))
 
 
 def test_arrays_changed_in_place_are_noticed():
@@ -340,12 +357,11 @@ def test_rebound_state_stays_differentiable():
 
 def test_runtime_scalars_never_trace_again():
     group, traces = {"rate": 1, "pair": (0.5, 0.25), "decay": 0.0}, []
-    names = iter(["rate", "pair", "decay"] * 2)
 
     @jg.jit
     def f(x):
         traces.append(None)
-        rate, pair, decay = (runtime_scalar(group, next(names)) for _ in range(3))
+        rate, pair, decay = (runtime_scalar(group, name) for name in group)
         return x * rate + (1 - pair[0]) * pair[1] + (decay if decay != 0 else 0)
 
     with jg.options():
@@ -393,7 +409,9 @@ def test_a_failed_trace_restores_everything():
 
 
 def test_a_leaked_tensor_says_so():
-    leaked = jg.jit(lambda x: functools.partial(jg.add, x * 2))(Tensor(1.0))(1)
+    box = queue.SimpleQueue()
+    jg.jit(lambda x: box.put(x * 2))(Tensor(1.0))
+    leaked = box.get() + 1
     for use in (Tensor.item, jg.jit(lambda x: x + 1), jg.jit(lambda _: leaked + 1)):
         with pytest.raises(jg.TracingError, match="has no value outside"):
             use(leaked)

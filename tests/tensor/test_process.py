@@ -93,6 +93,51 @@ def test_a_forked_child_cannot_change_its_parent():
     assert step().item() == 200_000
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("run", [lambda function: function, jg.jit], ids=["eager", "jit"])
+def test_a_child_forked_during_a_write_sees_a_whole_value(run, pool):
+    x, done = jg.zeros(2_000_000, jg.int32), threading.Event()
+    step = run(lambda: x.assign(x + 1).realize() is None)
+    step(), step()
+
+    def write():
+        while not done.is_set():
+            step()
+
+    writer = pool.submit(write)
+    try:
+        for _ in range(5):
+            time.sleep(0.002)
+            if (child := os.fork()) == 0:
+                code = 1
+                try:
+                    signal.alarm(10)
+                    code = int(np.ptp(x.numpy()) != 0)
+                finally:
+                    os._exit(code)
+            assert os.waitpid(child, 0)[1] == 0
+    finally:
+        done.set()
+    writer.result()
+
+
+@pytest.mark.parametrize("run", [lambda function: function, jg.jit], ids=["eager", "jit"])
+def test_a_signal_handler_can_read_a_tensor_that_is_being_written(run):
+    x, seen, steps = jg.zeros(20_000, jg.int32), [], 3
+    step = run(lambda: x.assign(x + 1).realize() is None)
+    step(), step(), step()
+    previous = signal.signal(signal.SIGALRM, lambda *_: seen.append(np.ptp(x.numpy())))
+    try:
+        for attempt in range(200):
+            signal.setitimer(signal.ITIMER_REAL, 2e-5 + attempt * 1e-7)
+            while len(seen) <= attempt:
+                step()
+                steps += 1
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert (max(seen), x.numpy()[0]) == (0, steps)
+
+
 @pytest.mark.parametrize("run", [lambda function: function, jg.jit], ids=["eager", "jit"])
 def test_ctrl_c_stops_a_loop_and_loses_nothing(run):
     x = Tensor(1)
@@ -126,13 +171,24 @@ def test_arguments_are_not_kept():
     assert buffer() is None
 
 
+def test_ever_new_operations_fill_only_bounded_caches():
+    x = Tensor([1.0])
+
+    def run(start):
+        for n in range(start, start + 3000):
+            x * (n + 0.5), x.maximum(n)
+        return len(gc.get_objects())
+
+    assert -run(0) + run(3000) < 3000
+
+
 def test_repeated_calls_take_no_more_memory():
     w = Tensor([1.0, 2.0], requires_grad=True)
     f = jg.jit(lambda x, n: x * w + n)
 
     def run(start):
         for n in range(start, start + 500):
-            (f(Tensor([1.0, 1.0]), n) * n).sum().item()
+            (f(Tensor([1.0, 1.0]), n) * (n % 100)).sum().item()
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

@@ -151,9 +151,46 @@ def test_copies_are_independent(duplicate):
 
 
 def test_operations_remember_the_line():
-    origin = (Tensor([1.0]) + 1).uop.origin
-    assert origin.file == __file__
-    assert "Tensor([1.0]) + 1" in Path(__file__).read_text().splitlines()[origin.line - 1]
+    with jg.options(verify=1):
+        origins = [(jg.ones(17, 13) + 1).uop.origin]
+    jg.jit(lambda: origins.append((jg.ones(17, 13) - 1).uop.origin.line))()
+    lines = Path(__file__).read_text().splitlines()
+    assert origins[0].file == __file__
+    assert "origins = [" in lines[origins[0].line - 1]
+    assert "jg.jit(" in lines[origins[1] - 1]
+
+
+def test_a_node_makes_a_tensor():
+    x = Tensor([1.0, 2.0], requires_grad=True)
+    assert (x * 2).uop is x.uop * 2
+    assert Tensor(x.uop * 2 + x.uop).tolist() == [3, 6]
+    assert jg.jit(lambda x: Tensor(x.uop + 1))(x).tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("function", [np.sum, np.mean, np.std, np.var, np.max, np.prod, np.cumsum, np.round, np.ptp])
+def test_numpys_functions_take_tensors(function):
+    array = np.array([[1.5, -2.25], [4, 8]], np.float32)
+    np.testing.assert_allclose(function(Tensor(array)), function(array), rtol=1e-6)
+
+
+def test_integer_tensors_give_shapes_and_axes():
+    x, two = jg.zeros(2, 3), Tensor(2)
+    shapes = jg.zeros(two, 1), x.reshape(-1, two), x.sum(axis=two - 1), x[:, :two]
+    assert [each.shape for each in shapes] == [(2, 1), (3, 2), (2,), (2, 2)]
+    two -= 1
+    assert x[:, :two].shape == (2, 1)
+    with pytest.raises(jg.TracingError):
+        jg.jit(lambda n: x[:n])(two)
+
+
+def test_round_and_divmod():
+    assert (round(Tensor(2.5)), round(Tensor(0.256), 2)) == (2, 0.26)
+    assert [each.item() for each in (*divmod(Tensor(-7), 2), *divmod(7, Tensor(2)))] == [-4, 1, 3, 1]
+
+
+def test_functions_can_be_pickled():
+    for function in (jg.tanh, jg.reshape, jg.zeros, jg.nn.functional.gelu):
+        assert pickle.loads(pickle.dumps(function)) is function
 
 
 def test_draws_follow_the_seed_and_not_the_order_of_reading():

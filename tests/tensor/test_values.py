@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jitgrad as jg
-from jitgrad import Tensor
+from jitgrad import Tensor, dtypes
+from jitgrad.ir import Ops, UOp
 from jitgrad.tensor import runtime_scalar
 from jitgrad.tensor.eager import PENDING_LIMIT
 from tests.tensor.helpers import address, assert_close, compiling_at_most, values
@@ -171,6 +172,51 @@ def test_a_loop_that_reads_a_summary_is_linear(start):
             x = x + 1
             assert x.sum().item() == 5 * step
             assert len(x.uop.toposort()) == 1
+
+
+def test_a_repeated_expression_builds_no_nodes():
+    def run():
+        x, w = Tensor(values(3, 4)), Tensor(values(4, 2))
+        return ((x[1:] @ w).relu() * 2.0 - 1).sum(axis=0).realize()
+
+    run()
+    before = UOp(Ops.SINK, dtypes.void, (), object()).serial
+    run()
+    assert UOp(Ops.SINK, dtypes.void, (), object()).serial == before + 1
+
+
+def test_operations_tell_equal_arguments_apart():
+    n, x = Tensor([1], jg.int8), Tensor([1.0])
+    for _ in range(2):
+        assert [(Tensor([True]) * each).dtype for each in (1, 1.0, True)] == [jg.int64, jg.float32, jg.bool]
+        assert [(n * each).dtype for each in (0, 0.0, np.float32(0))] == [jg.int8, jg.float32, jg.float32]
+        for zero in (0.0, -0.0, np.float32(0), np.float32(-0.0)):
+            signs = [np.signbit(each.item()) for each in (x * zero, zero * x, x.copysign(zero), jg.full(1, zero))]
+            assert signs == [np.signbit(zero)] * 4
+        assert [(x - 3.0).item(), (3.0 - x).item(), (x - 5.0).item(), (5.0 - x).item()] == [-2, 2, -4, 4]
+
+
+def test_an_expression_is_told_from_others_by_what_it_shares():
+    x, y = Tensor([2]), Tensor([3])
+    for a, b, c in itertools.product((x, y), repeat=3):
+        assert (a * b - c).item() == a.item() * b.item() - c.item()
+
+
+def test_held_intermediates_are_stored():
+    x = Tensor(values(4))
+    product = x * x
+    total = product + x
+    first, second = total.relu(), total.exp()
+    del total
+    first.realize()
+    assert (product.uop.src, second.uop.src[0].src) == ((), ())  # the second still needs the total
+
+
+def test_a_tensor_like_another_does_not_keep_it():
+    x = Tensor(values(4))
+    before, like = address(x), jg.zeros_like(x)
+    x += 1
+    assert (address(x), like.tolist()) == (before, [0] * 4)
 
 
 def test_a_held_broadcast_is_not_stored():

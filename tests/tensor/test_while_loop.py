@@ -5,7 +5,7 @@ import pytest
 
 import jitgrad as jg
 from jitgrad import Tensor
-from tests.tensor.helpers import assert_close, compiling_at_most
+from tests.tensor.helpers import address, assert_close, compiling_at_most
 
 both_ways = pytest.mark.parametrize("run", [lambda function: function, jg.jit], ids=["eager", "jit"])
 
@@ -68,6 +68,19 @@ def test_index_checks_hold_only_for_steps_that_run(run):
         total(Tensor(4), Tensor(1))[1].item()
 
 
+def test_a_function_with_a_loop_writes_in_place():
+    cache = jg.zeros(4, jg.int64).realize()
+    before = address(cache)
+
+    @jg.jit
+    def step(place):
+        cache[place] = jg.while_loop(lambda n: n < 10, lambda n: n * 2, place + 1)
+
+    for place in range(4):
+        step(Tensor(place))
+    assert (cache.tolist(), address(cache)) == ([16, 16, 12, 16], before)
+
+
 def test_each_step_draws_afresh():
     def fill():
         def body(state):
@@ -103,7 +116,7 @@ def test_gradients_through_a_loop_are_refused():
         (lambda x: x < 1, lambda x: (x, x), "expected a single value, got a tuple of 2"),
         (lambda x: x < 1, lambda x: x[None], r"value 0 .* float32 of shape \(1,\)"),
         (lambda x: x < 1, lambda x: x > 0, "into bool"),
-        (lambda x: x < 1, lambda x: x + 1 if x > 0 else x, "`cond`"),
+        (lambda x: x < 1, lambda x: x + 1 if x > 0 else x, "`where"),
         (lambda x: x.assign(x + 1) < 1, lambda x: x, "cannot assign"),
         (lambda x: x < 1, lambda x: jg.manual_seed(0), "manual_seed"),
     ],

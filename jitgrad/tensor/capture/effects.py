@@ -3,67 +3,80 @@
 from __future__ import annotations
 
 import copy
-from types import MethodType
+import gc
+import math
+from collections.abc import Iterator
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from jitgrad.ir import Ops, UOp
-from jitgrad.ir.uop import toposort
+from jitgrad.errors import TracingError
 from jitgrad.tensor.capture import access as ways
 from jitgrad.tensor.capture.access import MISSING
 from jitgrad.tensor.capture.guards import Guards
 from jitgrad.tensor.capture.source import Source, listed
 from jitgrad.tensor.capture.state import is_atom
 from jitgrad.tensor.capture.trace import Trace
+from jitgrad.tensor.graphs import Graph
 from jitgrad.tensor.handle import Handle
-from jitgrad.tensor.outline import unmarked
+from jitgrad.tensor.operations import Bundle
 from jitgrad.tensor.scalars import RuntimeScalar, concrete
-from jitgrad.tensor.scopes import StandIn, View
-from jitgrad.tensor.tokens import Leaf, Recipe, Token, TracedResult
+from jitgrad.tensor.scopes import View
+from jitgrad.tensor.terms import (
+    MEGABYTE_BITS,
+    SAME,
+    Kind,
+    Leaf,
+    Role,
+    Step,
+    Term,
+    copied,
+    detached,
+    kind_of,
+    marked,
+    unmarked,
+)
+
+_LASTING = (Handle, type, ModuleType, FrameType)
 
 
 class Effects:
-    def __init__(self, trace: Trace, guards: Guards, source: Source) -> None:
-        self.trace, self.guards, self.source = trace, guards, source
-        self.outputs: dict[UOp, str] = {}
+    def __init__(self, trace: Trace, guards: Guards, source: Source, inputs: dict[Term, str]) -> None:
+        """`inputs` has the variable that holds the data of each stand-in."""
+        self.trace, self.guards, self.source, self.inputs = trace, guards, source, inputs
+        self.outputs: dict[Term, str] = {}
         """The values that these lines need, each with the variable in which they expect its buffer."""
-        self.overwrites: list[tuple[View, UOp]] = []
-        """The outside tensors that were assigned to, with their new values."""
-        self.kept: list[UOp] = []
+        self.kept: set[Term] = set()
         """The stand-ins whose data a later `backward` needs."""
         self._built: dict[int, str] = {}
-        self._leaves: dict[int, str] = {}
-        self._tracked: list[tuple[str, UOp]] = []
+        views = list(trace.scope.views.values())
+        self._owners: dict[Handle | None, str] = {view.local: source.name(view.original) for view in views}
+        """The counterpart of each tensor of the trace that outlives the call."""
+        self._values = {self._owners[v.local]: v.local._term for v in views if v.local._term is not v.start}
+        """The term that each tensor is to have, by its variable."""
+        self._making: list[str] = []
 
-        for view in list(trace.scope.views.values()):
-            self._write_tensor(view)
-        self._replay_changes()
-        self._built = {}  # so that no result is the same handle as a tensor that later calls assign to
-        self.result = self._build(trace.result, fresh=True)
+        with source.diverted() as self._replaying:
+            for view in views:
+                if view.gradient_written:
+                    source.line(f"{source.name(view.original)}._grad = {self._build(view.local._grad)}")
+            self._replay_changes()
+            self._built = {}  # so that no result is the same handle as a tensor that later calls assign to
+            self.result = self._build(trace.result, fresh=True)
+        with source.diverted(self._making):
+            histories = self._record_history()
+        self._assigning: dict[str, list[str]] = {}
+        for tensor, term in self._values.items():
+            with source.diverted() as self._assigning[tensor]:
+                source.line(f"{tensor}._term = {self._build_term(term, histories.get(term))}")
 
-    def _output(self, node: UOp) -> str:
-        node = unmarked(node)
-        if node not in self.outputs:
-            self.outputs[node] = self.source.fresh()
-        return self.outputs[node]
-
-    def _write_tensor(self, view: View) -> None:
-        source, local, tensor = self.source, view.local, self.source.name(view.original)
-        is_leaf, was_leaf = isinstance(local._token, Leaf), isinstance(view.token, Leaf)
-        if view.written:
-            self.overwrites.append((view, unmarked(local._graph())))
-            source.line(f"{tensor}._buffer = {self._output(local._graph())}; {tensor}._node = None")
-        if is_leaf:
-            self._leaves[id(local)] = tensor
-            if not was_leaf:
-                source.line(f"{tensor}._token = {source.call(Leaf, tensor)}; {tensor}._node = None")
-        elif view.written or (view.token is not None and not local._tracks()):
-            if view.token is not None:
-                source.line(f"{tensor}._token = {tensor}._node = None")
-            self._tracked.append((tensor, local._graph()))
-        if view.gradient_written:
-            source.line(f"{tensor}._grad = {self._build(local._grad)}")
+    def lines(self, in_place: list[View]) -> list[str]:
+        """A tensor that was written in place keeps its term, unless it has a new role or history."""
+        same = (v for v in in_place if v.local._term.kind is v.start.kind and not v.start.kind.derived)
+        unchanged = {self._owners[view.local] for view in same}
+        assigning = [line for tensor, lines in self._assigning.items() if tensor not in unchanged for line in lines]
+        return self._making + assigning + self._replaying
 
     def _replay_changes(self) -> None:
         source = self.source
@@ -86,17 +99,39 @@ class Effects:
             return self._built[id(value)]
         if isinstance(value, Handle):
             if value._scope is trace.scope:
-                return self._build_tensor(value, value, type(value))
+                return self._rebuild_tensor(value)
             if fresh:
-                return self._build_tensor(value, trace.scope.views[id(value)].local, None)
+                term = trace.scope.views[id(value)].local._term
+                term = marked(term, SAME, Role.DERIVED) if term.kind.tracked else term
+                self._built[id(value)] = self._build_tensor(Handle.tensor_type, term)
+                return self._built[id(value)]
             return source.name(value)
         if id(value) in trace.known and not isinstance(value, tuple):
             return source.name(trace.known[id(value)].value)
         if isinstance(value, np.ndarray):
             return f"{source.constant(value)}.copy()"
         if ways.container_access(value) is None and not trace.traced_parts([value]):
+            if fresh and self._belongs_to_one_call(value):
+                raise TracingError(
+                    f"jit: cannot return a {type(value).__name__}, which could not be made again for each call; "
+                    "return tensors in tuples, lists, dicts or dataclasses"
+                )
             return source.constant(value)
         return self._build_object(value, fresh)
+
+    def _belongs_to_one_call(self, value: object) -> bool:
+        """Whether a new object whose parts cannot be set, such as a closure, gets used up or holds the call's data."""
+        pending: list[Any] = [value]
+        seen = set()
+        for part in pending:
+            made_here = type(part) is RuntimeScalar or (isinstance(part, Handle) and part._scope is self.trace.scope)
+            if made_here or not self.guards.is_held(part):
+                return True
+            if id(part) not in seen and id(part) not in self.trace.known and not isinstance(part, _LASTING):
+                seen.add(id(part))
+                is_function = type(part) is FunctionType  # whose globals last
+                pending += (part.__closure__, part.__defaults__) if is_function else gc.get_referents(part)
+        return isinstance(value, Iterator)
 
     def _build_object(self, value: Any, fresh: bool) -> str:
         source, kind = self.source, type(value)
@@ -121,48 +156,75 @@ class Effects:
                     source.line(source.call(access.put, variable, self._build(key), self._build(item, fresh)))
         return variable
 
-    def _build_tensor(self, value: Handle, local: Handle, kind: type | None) -> str:
-        """A new handle. Given a `kind` it is `value` made again; otherwise it only has the same contents."""
+    def _build_tensor(self, kind: type, term: Term) -> str:
         source = self.source
-        made = source.call(object.__new__, source.constant(kind or Handle.tensor_type))
-        tensor = self._built[id(value)] = source.let(made)
-        source.line(f"{tensor}._buffer = {self._output(local._graph())}")
-        source.line(f"{tensor}._node = {tensor}._token = {tensor}._grad = {tensor}._scope = None")
-        source.line(f"{tensor}._pending = 0")
-        if kind and isinstance(local._token, Leaf):
-            self._leaves[id(local)] = tensor
-            source.line(f"{tensor}._token = {source.call(Leaf, tensor)}; {tensor}._grad = {self._build(local._grad)}")
-        else:
-            self._tracked.append((tensor, local._graph()))
-        for key, item in getattr(value, "__dict__", {}).items() if kind else ():
+        with source.diverted(self._making):
+            tensor = source.let(source.call(object.__new__, source.constant(kind)))
+            source.line(f"{tensor}._grad = {tensor}._scope = None")
+        self._values[tensor] = term
+        return tensor
+
+    def _rebuild_tensor(self, value: Handle) -> str:
+        """A tensor that the trace made, made again."""
+        source = self.source
+        tensor = self._built[id(value)] = self._owners[value] = self._build_tensor(type(value), value._term)
+        if value._is_leaf():
+            source.line(f"{tensor}._grad = {self._build(value._grad)}")
+        for key, item in getattr(value, "__dict__", {}).items():
             source.line(source.call(setattr, tensor, source.constant(key), self._build(item)))
         return tensor
 
-    def attach_recipes(self, inputs: dict[UOp, str]) -> None:
-        """Keep differentiable each new value whose gradient could still reach a tensor that outlives the call."""
-        source, scope = self.source, self.trace.scope
-        tokens: dict[Token, str] = {
-            view.token: self.guards.tokens[number] for number, view in scope.views.items() if view.token is not None
-        }
-        live: set[UOp] = set()
-        roots = [node for _, node in self._tracked if node.tracked]
-        for node in toposort(roots, lambda node: node.tracked and node not in scope.spent):
-            if node.op is Ops.LEAF and isinstance(node.arg, Leaf) and id(node.arg.owner()) in self._leaves:
-                tokens.setdefault(node.arg, f"{self._leaves[id(node.arg.owner())]}._token")
-            flows = node.tracked and node not in scope.spent and not live.isdisjoint(node.src)
-            if flows or (node.op is Ops.LEAF and node.arg in tokens):
-                live.add(node)
-        tracked = [(tensor, node) for tensor, node in self._tracked if node in live]
-        if not tracked:
-            return
-        nodes = toposort(node for _, node in tracked)
-        self.kept = [node for node in nodes if isinstance(node.arg, StandIn)]
-        reached = tuple(dict.fromkeys(node.arg for node in nodes if node.op is Ops.LEAF and node.arg in tokens))
-        arrays = set(self.trace.arrays.values())  # which the caller may refill
-        data = source.let(f"({listed(inputs[node] + '.tobytes()' * (node in arrays) for node in self.kept)})")
-        given = source.let(f"({listed(tokens[token] for token in reached)})")
-        for tensor, node in tracked:
-            result = source.constant(TracedResult(node, tuple(self.kept), reached))
-            recipe = source.let(source.call(Recipe))
-            source.line(f"{recipe}.result = {result}; {recipe}.inputs = {data}; {recipe}.tokens = {given}")
-            source.line(f"{tensor}._token = {recipe}")
+    def _build_term(self, term: Term, history: tuple[Step, str] | None = None) -> str:
+        """A term with the buffer that the call gives `term`. `history` is its step and its operand, if it has one."""
+        source, kind = self.source, term.kind
+        if (value := unmarked(term)) not in self.outputs:
+            self.outputs[value] = source.fresh()
+        if history is not None:
+            step, operands = source.constant(history[0]), f"{history[1]},"
+        elif isinstance(term.step, Leaf):
+            step, operands = source.call(Leaf, self._owners[term.step.owner()]), "()"
+        else:
+            kind, step, operands = kind_of(kind.dtype, kind.shape), source.constant(SAME), "()"
+        return self._new_term(kind, step, operands, self.outputs[value])
+
+    def _new_term(self, kind: Kind, step: str, operands: str, buffer: str) -> str:
+        source = self.source
+        term, weight = source.let(source.call(Term)), math.prod(kind.shape) * kind.dtype.itemsize >> MEGABYTE_BITS
+        source.line(f"{term}.kind = {source.constant(kind)}; {term}.step = {step}; {term}.operands = {operands}")
+        source.line(f"{term}.buffer = {buffer}; {term}.weight = {weight}")
+        return term
+
+    def _record_history(self) -> dict[Term, tuple[Step, str]]:
+        """Keep differentiable each new value whose gradient could still reach a tensor that outlives the call.
+
+        The call becomes one operation on its inputs, which a later `backward` does again.
+        """
+        starts, spent = self.guards.terms, self.trace.scope.spent
+        roots = [term for term in dict.fromkeys(self._values.values()) if term.kind.derived]
+        graph = Graph(roots, lambda term: term in starts or term in spent or not term.kind.derived)
+        leaves = {term for term in graph.terms if isinstance(term.step, Leaf) and term.step.owner() in self._owners}
+        live = leaves | {term for term in starts if term.kind.tracked}
+        for place in graph.layout.order:
+            if any(graph.terms[operand] in live for operand in graph.layout.operands[place]):
+                live.add(graph.terms[place])
+        if not (roots := [term for term in roots if term in live]):
+            return {}
+        ends = leaves | starts.keys()
+        graph = Graph(roots, lambda term: term in ends or (term.buffer is not None and not term.kind.derived))
+        nodes = graph.nodes(params := graph.params(), tracking=True)
+        bundle = Bundle.of(nodes[: len(roots)], {nodes[place]: place for place in params}, recording=True)
+        kind, step, used = bundle.whole
+        self.kept = {unmarked(graph.terms[place]) for place in used}
+        operands = listed(self._operand(graph.terms[place], leaves) for place in used)
+        whole = self._new_term(kind, self.source.constant(step), f"({operands})", "None")
+        return {term: (part, whole) for term, (_, part) in zip(roots, bundle.parts, strict=True)}
+
+    def _operand(self, term: Term, leaves: set[Term]) -> str:
+        source = self.source
+        if term in self.guards.terms:
+            return self.guards.terms[term]
+        if term in leaves:
+            return self._build_term(term)
+        if term in self.inputs:  # a scalar, or an array that the caller may refill
+            return source.call(copied, self.inputs[term], source.constant(term.kind.dtype), source.constant(term.shape))
+        return source.constant(detached(term))

@@ -6,30 +6,31 @@ import ctypes
 from collections import Counter
 from collections.abc import Callable
 from sys import getrefcount
+from threading import get_ident
 from typing import Any
 
 from jitgrad import engine
 from jitgrad.cpu.memory import Buffer, allocator
 from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir.payloads import Function
 from jitgrad.settings import Options, current_options
-from jitgrad.tensor import generator
+from jitgrad.tensor import generator, writing
 from jitgrad.tensor.capture.effects import Effects
 from jitgrad.tensor.capture.guards import Guards
 from jitgrad.tensor.capture.source import Source, listed
 from jitgrad.tensor.capture.trace import Trace
-from jitgrad.tensor.eager import buffers_of
+from jitgrad.tensor.eager import missing_value
+from jitgrad.tensor.graphs import Graph
 from jitgrad.tensor.handle import Handle, reforms
 from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.outline import Outline
+from jitgrad.tensor.scopes import View
+from jitgrad.tensor.terms import Term, unmarked
 
 Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 # Preparing costs about one call's packing, and makes whoever writes the tensor copy it. It takes a few calls to repay.
 _WORTHWHILE_CALLS = 4
 _STRIKES = 3
-
-# The variable and the argument. Python may lend a variable to a call without counting it, but not an item of a list.
-_ALONE = 2
 
 
 class Prepared:
@@ -71,7 +72,7 @@ class Draft:
         source.miss_if(
             f"{source.call(current_options)} is not {options} and {source.call(current_options)} != {options}"
         )
-        guards = Guards(trace, source)
+        guards = self.guards = Guards(trace, source)
         self.views = {view.stand_in: view for view in trace.scope.views.values()}
         if any(
             isinstance(found.value, Handle) and guards.is_held(found.value) for found in trace.known.values()
@@ -79,70 +80,71 @@ class Draft:
             source.miss_if(f"{source.constant(reforms)}[0] != {reforms[0]}")
         self.inputs = guards.inputs | {trace.key: source.fresh(), trace.counter: source.fresh()}
 
-        before, source.lines = source.lines, []
-        effects = self.effects = Effects(trace, guards, source)
-        effects.attach_recipes(self.inputs)
-        self.after, source.lines = source.lines, before
+        effects = self.effects = Effects(trace, guards, source, self.inputs)
 
-        # A result that is an input needs no work, unless that input is written over or is not a Buffer.
-        written = {view.stand_in for view, _ in effects.overwrites}
-        self.results = [
-            node
-            for node in effects.outputs
-            if node.op is not Ops.BUFFER or node in written or (node in self.inputs and node not in self.views)
-        ]
-        outline = self.outline = Outline(self.results)
-        self.varying = trace.experience.variation(outline.structure).observe(outline.scalars)
-        self.function = outline.close(range(len(self.results)), self.varying)
-        self.params = [outline.nodes[place] for place in outline.inputs]
-        numbers = {node: number for number, node in enumerate(self.params)}
-        free = set() if outline.may_be_interrupted() else numbers.keys() - set(effects.kept)
+        # An output that is an input needs no work, unless that input is written over or is not a Buffer.
+        written = {term: new for term, view in self.views.items() if (new := unmarked(view.local._term)) is not term}
+        self.passed = [x for x in effects.outputs if x.buffer is not None or (x in self.views and x not in written)]
+        graph = self.graph = Graph(term for term in effects.outputs if term not in self.passed)
+        self.varying = trace.experience.variation(graph.structure).observe(graph.scalars)
+        params, nodes = graph.close(self.varying)
+        self.params = [graph.terms[place] for place in graph.layout.inputs]
+        self.results: dict[UOp, list[str]] = {}
+        """Each with the variables that expect its buffer."""
+        for term, node in zip(graph.terms[: graph.layout.roots], nodes, strict=False):
+            self.results.setdefault(node, []).append(effects.outputs[term])
+        self.function = Function(params, tuple(self.results))
+
+        numbers = {node: number for number, node in enumerate(self.results)}
         updates: dict[int, int] = {}
-        for view, node in effects.overwrites:
-            if view.stand_in in free and node.op is not Ops.BUFFER:
-                updates.setdefault(outline.places[node], numbers[view.stand_in])
+        for param, term in enumerate(self.params):
+            if written.get(term) in graph.places and term not in effects.kept:
+                node = nodes[graph.places[written[term]]]
+                if node.op not in (Ops.PARAM, Ops.RESULT):  # a loop works on a copy, which would be copied back
+                    updates.setdefault(numbers[node], param)
         self.updates = tuple(updates.items())
-        steady = {
-            node
-            for node, view in self.views.items()
-            if guards.is_held(view.original)
-            and node not in written
-            and id(view.original) not in trace.experience.unsteady
-        }
+        unread = (self.views[term].original for term in self.views.keys() - written.keys())
+        steady = {id(tensor) for tensor in unread if guards.is_held(tensor)} - set(trace.experience.unsteady)
         self.constants = frozenset(
-            number for number, node in enumerate(self.params) if node in steady or _fixed_buffer(node) is not None
+            number
+            for number, term in enumerate(self.params)
+            if term.buffer is not None or (term in self.views and id(self.views[term].original) in steady)
         )
 
     def finish(self, options: Options, give_up: Callable[[Handle], None]) -> Entry:
         """Compile. `give_up` is told of each constant that turns out to keep changing."""
         source, effects = self.source, self.effects
-        arguments = [self._argument(node) for node in self.params]
-        scalars, sizes = self.outline.bindings(self.varying)
+        arguments = [self._argument(term) for term in self.params]
+        scalars, sizes = self.graph.bindings(self.varying)
         arguments += map(source.constant, scalars)
+        updated = {result: self.views[self.params[param]] for result, param in self.updates}
         self._take_draws()
-        for node in effects.outputs.keys() - set(self.results):
-            source.line(f"{effects.outputs[node]} = {self.inputs.get(node) or source.constant(node.arg)}")
+        for term in self.passed:
+            source.line(f"{effects.outputs[term]} = {self.inputs.get(term) or source.constant(term.buffer)}")
         if self.results:
             executable = engine.compile_function(self.function, options, self.updates, self.constants).bind(sizes)
             last = [self._prepare(executable, arguments, give_up)] if executable.prepared_bytes else []
-            updated = dict(self.updates)
-            for number, node in enumerate(self.results):
+            outputs = [" = ".join(variables) for variables in self.results.values()]
+            for number, (node, variables) in enumerate(self.results.items()):
                 if number not in updated:
-                    source.line(f"{effects.outputs[node]} = {source.call(allocator(node.dtype, node.shape))}")
-                    arguments.append(f"{effects.outputs[node]}.address")
-            self._call(source.call(executable.call, *arguments, *last))
-        source.lines += self.after
+                    source.line(f"{outputs[number]} = {source.call(allocator(node.dtype, node.shape))}")
+                    arguments.append(f"{variables[0]}.address")
+            self._call(source.call(executable.call, *arguments, *last), list(updated.values()))
+            for number, view in updated.items():
+                source.line(f"{outputs[number]} = {self.inputs[view.stand_in]}")
+        source.lines += effects.lines(list(updated.values()))
         if (draws := self.trace.scope.draws).seed is not None:
             source.line(source.call(generator.restart, str(draws.seed), str(draws.taken)))
         source.line(f"return {effects.result}")
         return source.compile()
 
-    def _argument(self, node: UOp) -> str:
-        if node in self.inputs:
-            return self.inputs[node] + ".address" * (node in self.views)
-        buffer = _fixed_buffer(node) or node.arg  # a stand-in of another trace has no address, and says so
-        self.source.constant(buffer)
-        return str(buffer.address)
+    def _argument(self, term: Term) -> str:
+        if term in self.inputs:
+            return self.inputs[term] + ".address" * (term in self.views)
+        if term.buffer is None:  # a stand-in of another trace
+            raise missing_value()
+        self.source.constant(term.buffer)
+        return str(term.buffer.address)
 
     def _take_draws(self) -> None:
         source, trace = self.source, self.trace
@@ -155,45 +157,36 @@ class Draft:
 
     def _prepare(self, executable: engine.Executable, arguments: list[str], give_up: Callable[[Handle], None]) -> str:
         source = self.source
-        nodes = [self.params[number] for number in sorted(self.constants) if self.params[number] in self.views]
-        prepared = source.constant(Prepared(executable, [self.views[node].original for node in nodes], give_up))
-        buffers, current = [self.inputs[node] for node in nodes], source.let(f"{prepared}.current")
+        terms = [self.params[number] for number in sorted(self.constants) if self.params[number] in self.views]
+        prepared = source.constant(Prepared(executable, [self.views[term].original for term in terms], give_up))
+        buffers, current = [self.inputs[term] for term in terms], source.let(f"{prepared}.current")
         stale = [f"{current}[{place}] is not {buffer}" for place, buffer in enumerate(buffers)]
         refresh = f"{prepared}.refresh(({listed(buffers)}), {listed(arguments)})"
         source.line(f"if {' or '.join(stale) or f'{current}[0] is None'}: {current} = {refresh}")
         source.line(f"{prepared}.calls += 1")
-        return f"{current}[{len(nodes)}].address"
+        return f"{current}[{len(terms)}].address"
 
-    def _call(self, call: str) -> None:
+    def _call(self, call: str, updated: list[View]) -> None:
+        """The call, as a writer if it updates anything: see `writing`."""
         source = self.source
-        if not self.updates:
+        if not updated:
             source.line(call)
             return
-        nodes = [self.params[param] for _, param in self.updates]
-        tensors, buffers = [source.name(self.views[node].original) for node in nodes], [self.inputs[x] for x in nodes]
-        pairs = list(zip(tensors, buffers, strict=True))
-        # Threads change hands only at calls, so the test and the withholding are one step. Readers then wait.
-        moved = " or ".join(f"{tensor}._buffer is not {buffer}" for tensor, buffer in pairs)
-        source.line(f"while {moved}: {listed(buffers)}= {source.call(buffers_of, *tensors)}")
-        source.line("".join(f"{tensor}._buffer = " for tensor in tensors) + "None")
+        tensors = [source.name(view.original) for view in updated]
+        terms, buffers = [self.guards.terms[v.start] for v in updated], [self.inputs[v.stand_in] for v in updated]
+        states = list(zip(tensors, terms, buffers, strict=True))
+        variables, writes = listed(terms + buffers), source.constant(writing.writes)
+        thread = source.let(source.call(get_ident))
+        moved = "".join(f" or {x}._term is not {term} or {term}.buffer is not {buffer}" for x, term, buffer in states)
+        source.line(f"if {source.constant(writing.forks)}{moved}: {source.call(writing.wait_for_writers)}; continue")
+        source.line("".join(f"{term}.buffer = " for term in terms) + "None")
+        source.line(f"taken = [{variables}]; write = {thread}, taken; {writes}[:0] = [write]")
         source.line("try:")
-        for tensor, buffer in pairs:
-            source.line(f"    {tensor}._node = None")
-            references = source.call(getrefcount, f"[{buffer}][0]")
-            source.line(f"    if {references} > {_ALONE}: {buffer} = {source.call(_copy, buffer)}")
+        source.line(f"    if sum(map({source.constant(getrefcount)}, taken)) > {writing.ALONE * len(terms)}:")
+        source.line(f"        try: {source.call(writing.unshare, 'taken', f'[{listed(tensors)}]')}")
+        source.line(f"        finally: {variables}= taken")
         source.line(f"    {call}")
         source.line("finally:")
-        for tensor, buffer in pairs:
-            source.line(f"    {tensor}._buffer = {buffer}; {tensor}._node = None")
-        for (result, _), buffer in zip(self.updates, buffers, strict=True):
-            source.line(f"{self.effects.outputs[self.results[result]]} = {buffer}")
-
-
-def _fixed_buffer(node: UOp) -> Buffer | None:
-    """The data of an input that the trace itself made."""
-    buffer = node.value or node.arg
-    return buffer if isinstance(buffer, Buffer) else None
-
-
-def _copy(buffer: Buffer) -> Buffer:
-    return Buffer.from_numpy(buffer.view(), buffer.dtype)
+        for _, term, buffer in states:
+            source.line(f"    {term}.buffer = {buffer}")
+        source.line(f"    {writes}.remove(write)")

@@ -10,8 +10,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from jitgrad.tensor.capture.state import State, is_atom
+from jitgrad.tensor.graphs import Variation
 from jitgrad.tensor.handle import Handle
-from jitgrad.tensor.outline import Variation
 from jitgrad.tensor.scalars import same
 
 _STRUCTURES = 16  # a function whose constants keep changing has one or two

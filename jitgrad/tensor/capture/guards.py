@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.ir import UOp
 from jitgrad.tensor.capture import access as ways
 from jitgrad.tensor.capture.access import MISSING
 from jitgrad.tensor.capture.source import Source, listed
@@ -22,7 +21,7 @@ from jitgrad.tensor.capture.trace import Trace, ancestors
 from jitgrad.tensor.eager import buffers_of
 from jitgrad.tensor.handle import UNREAD, Handle
 from jitgrad.tensor.scalars import same
-from jitgrad.tensor.tokens import Leaf
+from jitgrad.tensor.terms import Term
 
 _BULK = 24  # items, from which one call that loops in C is quicker than a line for each
 _PAIRS = 12  # comparisons by `is`, which together cost what building a set does
@@ -31,10 +30,10 @@ _PAIRS = 12  # comparisons by `is`, which together cost what building a set does
 class Guards:
     def __init__(self, trace: Trace, source: Source) -> None:
         self.trace, self.source = trace, source
-        self.inputs: dict[UOp, str] = {}
+        self.inputs: dict[Term, str] = {}
         """For each stand-in but those of the random state, the variable that holds its data."""
-        self.tokens: dict[int, str] = {}
-        """By the `id` of each outside tensor that requires gradients, the variable that holds its token."""
+        self.terms: dict[Term, str] = {}
+        """For the term that each view starts with, the variable that holds the term of the outside tensor."""
         self._matched: list[Any] = []
         self._settings = trace.ledger.settings
         self._held = self._find_held()
@@ -143,8 +142,8 @@ class Guards:
         if (scalar := trace.scalars.get((holder, key))) is not None:
             variable = source.variables[id(scalar)] = source.let(read)
             source.miss_if(f"type({variable}) is not {source.constant(type(value))}")
-        elif (node := trace.arrays.get((holder, key))) is not None:
-            self.inputs[node] = self._guard_array(value, source.let(read))
+        elif (term := trace.arrays.get((holder, key))) is not None:
+            self.inputs[term] = self._guard_array(value, source.let(read))
         elif is_atom(value):
             self._guard_value(read, value)
         elif id(value) in self._held or id(value) in source.variables or id(value) not in trace.state.found:
@@ -191,7 +190,7 @@ class Guards:
                 source.variables[id(step)] = source.let(source.call(step._function, *operands))
             if id(step) in pinned:
                 self._guard_value(source.name(step), step._value)
-        self.inputs |= {node: source.name(feed) for feed, node, _ in ledger.feeds.values()}
+        self.inputs |= {term: source.name(feed) for feed, term, _ in ledger.feeds.values()}
 
     def _guard_gradients(self) -> None:
         """A gradient that the trace read is an input too, and may itself have had its gradient read."""
@@ -226,27 +225,15 @@ class Guards:
         source, views = self.source, self.trace.scope.views
         for tensor in self._matched:
             if isinstance(tensor, Handle) and id(tensor) not in views:
-                self._guard_form(source.name(tensor), tensor)
-        tensors = [source.name(view.original) for view in views.values()]
-        buffers = [source.let(f"{tensor}._buffer") for tensor in tensors]
-        if views:
+                name, shape, dtype = source.name(tensor), source.constant(tensor.shape), source.constant(tensor.dtype)
+                source.miss_if(f"{name}.shape != {shape} or {name}.dtype is not {dtype}")
+        for view in views.values():
+            term = self.terms[view.start] = source.let(f"{source.name(view.original)}._term")
+            source.miss_if(f"{term}.kind is not {source.constant(view.start.kind)}")
+            self.inputs[view.stand_in] = source.let(f"{term}.buffer")
+        if buffers := [self.inputs[view.stand_in] for view in views.values()]:
             pending = " or ".join(f"{buffer} is None" for buffer in buffers)
-            source.line(f"if {pending}: {listed(buffers)}= {source.call(buffers_of, *tensors)}")
-        leaf = source.constant(Leaf)
-        for view, tensor, buffer in zip(views.values(), tensors, buffers, strict=True):
-            self.inputs[view.stand_in] = buffer
-            if not self.is_held(view.original):
-                self._guard_form(buffer, view.stand_in)
-            if view.token is None:
-                source.miss_if(f"{tensor}._token is not None")
-                continue
-            token = self.tokens[id(view.original)] = source.let(f"{tensor}._token")
-            is_leaf = isinstance(view.token, Leaf)
-            source.miss_if(f"type({token}) is not {leaf}" if is_leaf else f"{token} is None or type({token}) is {leaf}")
-
-    def _guard_form(self, variable: str, like: Handle | UOp) -> None:
-        shape, dtype = self.source.constant(like.shape), self.source.constant(like.dtype)
-        self.source.miss_if(f"{variable}.shape != {shape} or {variable}.dtype is not {dtype}")
+            source.line(f"if {pending}: {listed(buffers)}= {source.call(buffers_of, *self.terms.values())}")
 
 
 def _same_items(items: Iterable[Any], expected: Sequence[Any]) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 MISS: Any = object()
@@ -36,6 +37,13 @@ class Source:
     def line(self, text: str) -> None:
         self.lines.append(self.indent + text)
 
+    @contextmanager
+    def diverted(self, lines: list[str] | None = None) -> Iterator[list[str]]:
+        """A block whose lines go to another list."""
+        usual, self.lines = self.lines, [] if lines is None else lines
+        yield self.lines
+        self.lines = usual
+
     def let(self, expression: str) -> str:
         variable = self.fresh()
         self.line(f"{variable} = {expression}")
@@ -48,7 +56,8 @@ class Source:
         return f"{self.constant(function)}({', '.join(arguments)})"
 
     def compile(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
-        text = "def entry(args, kwargs):\n" + "".join(f"    {line}\n" for line in self.lines)
+        """A line may `continue`, to start again."""
+        text = "def entry(args, kwargs):\n while True:\n" + "".join(f"    {line}\n" for line in self.lines)
         exec(compile(text, "<jitgrad entry>", "exec"), self.namespace)
         return self.namespace.pop("entry")  # type: ignore[no-any-return]
 

@@ -7,12 +7,15 @@ any code that it has met. An attribute that no code names is left alone, so chan
 from __future__ import annotations
 
 import copy
+import gc
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -30,6 +33,8 @@ _FIXED_PARTS = (
     (cached_property, ("func",)),
     (BuiltinMethodType, ("__self__",)),
 )
+_WINDOWS: tuple[type, ...] = (ref, MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+"""Objects that show one other object, and have no attribute for it."""
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _NEVER_TRACED = ("__repr__", "__init_subclass__", "__getstate__", "__setstate__", "__del__")
 
@@ -126,6 +131,11 @@ class State:
         usage, names = self.usage, [holder.label or key for holder, key in found.parents]
         only_appended = (type(name) is str and name in usage.appended and name not in usage.read for name in names)
         return ways.container_access(found.value) is ways.ELEMENTS and bool(names) and all(only_appended)
+
+    def advances_iterator(self) -> bool:
+        """Whether the code may call `next` on an iterator from outside, other than a counter of its traces."""
+        kinds = {type(found.value) for found in self.found.values()} - {itertools.count}
+        return "next" in self.usage.globals and any(hasattr(kind, "__next__") for kind in kinds)
 
     def plant(self, holder: Holder, key: Any, value: Any) -> None:
         """Have the trace find `value` in a place. Tuples and the caller's arguments are copied for that."""
@@ -226,6 +236,7 @@ class State:
                     self._link(found, name, namespace[name])
             return
         self.user_words |= usage.words
+        self.usage.globals |= usage.globals
         self.usage.reflective |= usage.reflective
         for name in sorted(usage.imports):
             self._link(found, name, sys.modules.get(name))
@@ -261,6 +272,8 @@ class State:
         for kinds, names in _FIXED_PARTS:
             for name in names if issubclass(kind, kinds) else ():
                 self._link(found, name, getattr(value, name))
+        if issubclass(kind, _WINDOWS):
+            self._link(found, "shown", value() if isinstance(value, ref) else gc.get_referents(value)[0])
         if (access := ways.container_access(value)) is not None:
             self._hold(found, access, None)
         if kind in (dict, list, tuple) or (

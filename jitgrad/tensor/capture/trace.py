@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.ir import UOp, dtypes
+from jitgrad.ir import dtypes
 from jitgrad.tensor.capture import access as ways
 from jitgrad.tensor.capture.access import MISSING
 from jitgrad.tensor.capture.experience import Experience
 from jitgrad.tensor.capture.state import Holder, State, holds, is_atom
 from jitgrad.tensor.capture.usage import Author
 from jitgrad.tensor.handle import Handle, wrap
-from jitgrad.tensor.mode import changed_mode
-from jitgrad.tensor.scalars import Ledger, RuntimeScalar, concrete, is_number
-from jitgrad.tensor.scopes import Draws, Scope, stand_in
+from jitgrad.tensor.mode import ModeChange
+from jitgrad.tensor.scalars import Ledger, RuntimeScalar, concrete, is_number, math_substitutes
+from jitgrad.tensor.scopes import Draws, Scope
+from jitgrad.tensor.terms import Term, stand_in
 
 _PATIENCE = 3  # enough traces for something to be set up in stages; what changes after that is a record of the calls
 
@@ -34,7 +35,7 @@ class Trace:
         self.key, self.counter = stand_in(dtypes.uint64, ()), stand_in(dtypes.uint64, ())
         self.scope = self.ledger.scope = Scope(self.ledger, Draws(self.key, self.counter))
         self.scalars: dict[tuple[Holder, Any], RuntimeScalar] = {}
-        self.arrays: dict[tuple[Holder, Any], UOp] = {}
+        self.arrays: dict[tuple[Holder, Any], Term] = {}
         """The stand-ins of the NumPy arguments."""
         self.result: Any = None
         self.changes: Changes = {}
@@ -54,7 +55,7 @@ class Trace:
         try:
             self._plant()
             args, kwargs = state.call.working
-            with changed_mode(scope=self.scope):
+            with ModeChange(scope=self.scope):
                 self.result = state.function.value(*args, **kwargs)
         except BaseException:
             state.restore_arrays()
@@ -126,11 +127,14 @@ class Trace:
             if is_number(value) and holder.site(key) in self.experience.volatile and holder.guarded:
                 planted = self.scalars[holder, key] = self.ledger.derive(holder.access.get, holder.found.value, key)
             elif holder.found.argument and isinstance(value, np.ndarray) and value.dtype.name in dtypes.BY_NAME:
-                node = self.arrays[holder, key] = stand_in(dtypes.BY_NAME[value.dtype.name], value.shape)
-                planted = wrap(node, self.scope)
+                term = self.arrays[holder, key] = stand_in(dtypes.BY_NAME[value.dtype.name], value.shape)
+                planted = wrap(term, self.scope)
             else:
                 continue
             self.state.plant(holder, key, planted)
+        for holder, key, value in list(self.state.slots()) if self.scalars else ():
+            if id(value) in math_substitutes() and holder.guarded:
+                self.state.plant(holder, key, math_substitutes()[id(value)])
         self.ledger.planted = {(id(each.found.working), key) for each in self.state.holders for key in each.planted}
 
     def _missed_numbers(self) -> set[int]:
