@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitgrad.ir import DType, Ops, UOp
+from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.payloads import Variable, identity
 from jitgrad.llvm.arithmetic import emit_elementwise
 from jitgrad.llvm.indices import shape_of
-from jitgrad.llvm.text import Code, constant, type_of
+from jitgrad.llvm.text import Code, constant, suffix_of, type_of
 from jitgrad.llvm.values import Scopes, Value, broadcast_rows, lanes_of, row_count, row_indices
 
 _UNKNOWN = Variable("any")
@@ -96,4 +96,8 @@ def _transpose(code: Code, dtype: DType, vectors: list[str], lanes: int) -> list
         for row in (row for row in range(count) if not row & bit):
             pair = vectors[row], vectors[row + bit]
             vectors[row], vectors[row + bit] = (code.shuffle(dtype, lanes, *pair, picks) for picks in (low, high))
+        if dtype in (dtypes.float32, dtypes.float64):  # LLVM would spend 15 ms looking for better chains of shuffles
+            kind = type_of(dtype, lanes)
+            fence = f"call {kind} @llvm.arithmetic.fence.{suffix_of(dtype, lanes)}"
+            vectors = [code.value(f"{fence}({kind} {vector})") for vector in vectors]
     return vectors
