@@ -116,7 +116,7 @@ def buffers_of(*terms: Term) -> list[Buffer]:
         buffers = [term.buffer for term in terms]
         if None not in buffers:
             return buffers  # type: ignore[return-value]
-        compute([term for term in terms if term.buffer is None])
+        compute([term for term, buffer in zip(terms, buffers, strict=True) if buffer is None])
 
 
 def compute(roots: Sequence[Term], may_overwrite: bool = True) -> None:
