@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 
 import jitgrad as jg
 import jitgrad.nn.functional as F
+from jitgrad.errors import DeviceError
 
 LUMINANCE = np.float32([0.2125, 0.7154, 0.0721])  # of red, green and blue, as scikit-image weighs them
 WORD_BITS = 32
@@ -147,6 +148,7 @@ def main(arguments=None):
     parser.add_argument("--sigma", type=non_negative, default=1.0, help="the blur's width in pixels (default: 1)")
     parser.add_argument("--low", type=non_negative, default=0.1, help="the slope that continues an edge (default: 0.1)")
     parser.add_argument("--high", type=non_negative, default=0.2, help="the slope that starts an edge (default: 0.2)")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: %(default)s")
     args = parser.parse_args(arguments)
     if args.low > args.high:
         parser.error(f"--low ({args.low}) must not be above --high ({args.high})")
@@ -157,7 +159,11 @@ def main(arguments=None):
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:  # what Pillow's readers raise
         parser.error(f"cannot read {args.input}: {getattr(error, 'strerror', None) or error}")
 
-    results = stages(image, args.sigma, args.low, args.high)
+    try:
+        with jg.options(device=args.device):
+            results = stages(image, args.sigma, args.low, args.high)
+    except DeviceError as error:
+        parser.error(str(error))
     try:
         args.output_dir.mkdir(parents=True, exist_ok=True)
         for name, stage in results.items():

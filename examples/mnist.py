@@ -10,6 +10,7 @@ from tqdm import tqdm
 import jitgrad as jg
 import jitgrad.nn.functional as F
 from jitgrad import nn, optim
+from jitgrad.errors import DeviceError
 
 BATCH_SIZE = 50
 LEARNING_RATE = 0.005
@@ -27,6 +28,7 @@ def main():
     parser = argparse.ArgumentParser(description="Train a small convolutional network on MNIST digits.")
     parser.add_argument("--epochs", type=int, default=8, help="passes over the training set (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="fixes the split and the weights (default: %(default)s)")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: %(default)s")
     args = parser.parse_args()
     if args.epochs < 1 or args.seed < 0:
         parser.error("--epochs must be at least 1, and --seed at least 0")
@@ -46,6 +48,10 @@ def main():
         nn.Dropout(0.3),
         nn.Linear(32 * 4 * 4, 10),
     )
+    try:
+        model.to(args.device)  # the batches are arrays, which go where the model is
+    except DeviceError as error:
+        parser.error(str(error))
     optimizer = optim.Adam(model.parameters(), lr=LEARNING_RATE)
 
     @jg.jit

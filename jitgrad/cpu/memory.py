@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,6 +32,3 @@ class Buffer(Storage):
     @property
     def __array_interface__(self) -> dict[str, Any]:
         return {"version": 3, "data": (self.address, False), "shape": self.shape, "typestr": self.dtype.storage.str}
-
-
-allocator: Callable[..., Callable[[], Buffer]] = Buffer.allocator

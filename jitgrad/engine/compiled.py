@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from jitgrad.engine import plain, store
-from jitgrad.engine.blueprint import Blueprint
+from jitgrad.engine.blueprint import Blueprint, Check
 from jitgrad.engine.devices import CPU, device_named
 from jitgrad.engine.kernels import compile_kernels, helpers_for, statistics
 from jitgrad.engine.link import Linker, arguments_at
@@ -37,11 +37,12 @@ class Executable:
 
     `call(*params, *outputs, prepared)` takes its last argument only if `prepared_bytes` is not zero.
     `prepare(*params, prepared)` fills that memory, at first and whenever a constant parameter has changed.
-    A GPU only queues a call, and `Device.synchronize` raises its IndexError.
+    A GPU only queues a call, and the next wait raises its IndexError. `call_and_check` waits if there may be one.
     """
 
     outputs: tuple[tuple[DType, tuple[int, ...]], ...]
     call: Callable[..., None]
+    call_and_check: Callable[..., None]
     prepare: Callable[..., None] | None
     prepared_bytes: int
 
@@ -101,7 +102,14 @@ class Compiled:
         updated = {result for result, _ in self.job.updates}
         results = (result for number, result in enumerate(function.results) if number not in updated)
         outputs = tuple((result.dtype, tuple(evaluate(n, sizes) for n in result.shape)) for result in results)
-        return Executable(outputs, call, prepare, prepared_bytes)
+        defers = linker.device is not CPU and any(isinstance(step, Check) for step in routine.steps)
+        checked = partial(_call_and_wait, call, linker.device.synchronize) if defers else call
+        return Executable(outputs, call, checked, prepare, prepared_bytes)
+
+
+def _call_and_wait(call: Callable[..., None], wait: Callable[[], None], *arguments: object) -> None:
+    call(*arguments)
+    wait()
 
 
 def _disk_key(job: Job) -> bytes | None:

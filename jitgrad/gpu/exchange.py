@@ -61,7 +61,7 @@ def capsule_of(buffer: GpuBuffer, max_version: tuple[int, int] | None) -> Any:
     """A DLPack capsule that keeps the buffer alive. Before version 1 it cannot say that the memory is read-only."""
     buffer.lend()
     versioned = max_version is not None and max_version[0] >= 1
-    capsule = np.asarray(_Disguise(buffer, versioned)).__dlpack__(**{"max_version": max_version} if versioned else {})
+    capsule = np.asarray(_Disguise(buffer, versioned)).__dlpack__(max_version=max_version)
     start = _capsule_pointer(capsule, b"dltensor_versioned" if versioned else b"dltensor")
     tensor = _DLTensor.from_address(start + _VERSIONED_HEAD_BYTES * versioned)
     tensor.device_type, tensor.code = DLPACK_CUDA, _code_of(buffer.dtype)

@@ -112,10 +112,12 @@ class Module:
 
     def to(self, device: str | DType | None = None, dtype: DType | None = None) -> Self:
         """Move the parameters and buffers, and convert the floating-point ones. They stay the same objects."""
+        if dtype is None and not isinstance(device, str):
+            device, dtype = None, device
         if not (wanted := Tensor(0.0).to(device, dtype).dtype).is_float:
             raise TypeError(f"to: a module's dtype must be a float, not {wanted}")
         for tensor in (*self.parameters(), *self.buffers()):
-            if tensor.dtype.is_float and (moved := tensor.to(device, dtype)) is not tensor:
+            if (moved := tensor.to(device, dtype if tensor.dtype.is_float else None)) is not tensor:
                 gradient, tensor.data = tensor.grad, moved.detach().realize()
                 tensor.grad = None if gradient is None else gradient.to(device, dtype)
         return self

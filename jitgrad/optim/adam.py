@@ -39,7 +39,7 @@ class Adam(Optimizer):
         return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group["amsgrad"] else ("exp_avg", "exp_avg_sq")
 
     def rule(self, group: Group, count: Tensor, dtype: DType) -> Rule:
-        beta1, beta2 = (Tensor(beta, dtypes.float64) for beta in runtime_scalar(group, "betas"))
+        beta1, beta2 = (Tensor(beta, dtypes.float64, "cpu") for beta in runtime_scalar(group, "betas"))
         rate, decay = setting(group, "lr"), setting(group, "weight_decay")
         steps = count.astype(dtypes.float64)
         # Both bias corrections go into two scalars, which leaves one root and one division for each element.

@@ -16,13 +16,13 @@ class StepCounts:
     follows from a count is computed once, and the updates of equally shaped parameters are the same kernel.
     """
 
-    def __init__(self, counts: Sequence[int]) -> None:
-        self.counts = Tensor(np.array(counts, np.int64))
+    def __init__(self, counts: Sequence[int], device: str | None) -> None:
+        self.counts = Tensor(np.array(counts, np.int64), device=device)
         self.leaders = _first_equal(counts)
 
     def advance(self, moving: Sequence[bool]) -> dict[int, Tensor]:
         """Count a step of the `moving` parameters. Gives the new count of each of their leaders."""
-        self.counts.assign(self.counts + (1 if all(moving) else Tensor(np.array(moving, np.int64))))
+        self.counts.assign(self.counts + (1 if all(moving) else np.array(moving, np.int64)))
         if (leaders := _first_equal(zip(self.leaders, moving, strict=True))) != self.leaders:
             self.leaders = leaders  # which fails the guards of any step that was traced with the old ones
         return {place: self.counts[place] for place, leader in enumerate(leaders) if leader == place and moving[place]}

@@ -68,7 +68,7 @@ class Optimizer:
         group = self.defaults | param_group | {"params": params}
         self.check(group)
         self.param_groups.append(group)
-        self._counts.append(StepCounts([0] * len(params)))
+        self._counts.append(StepCounts([0] * len(params), _device_of(params)))
         self.state.update({param: {} for param in params})
         # State that first appeared inside a jitted step would have that step compiled a second time.
         self._complete_state(group, [param for param in params if param.requires_grad])
@@ -110,7 +110,8 @@ class Optimizer:
             self.check(groups[-1])
             entries = [state_dict["state"].get(number, {}) for number in saved_group["params"]]
             # PyTorch's SGD saves no count. To it, all that matters is whether there has been a step.
-            counts.append(StepCounts([int(entry.get("step", bool(entry))) for entry in entries]))
+            steps = [int(entry.get("step", bool(entry))) for entry in entries]
+            counts.append(StepCounts(steps, _device_of(group["params"])))
             for param, entry in zip(group["params"], entries, strict=True):
                 state[param] = {name: _loaded(name, value, param) for name, value in entry.items() if name != "step"}
         self._counts, self.state = counts, state
@@ -126,7 +127,9 @@ class Optimizer:
         for name in self.state_names(group):
             for param in params:
                 if name not in self.state[param]:
-                    self.state[param][name] = filled(param.shape, 0, _working_dtype(param))
+                    self.state[param][name] = filled(param.shape, 0, _working_dtype(param), param.device)
+                elif self.state[param][name].device != param.device:  # the model has moved since
+                    self.state[param][name] = self.state[param][name].to(param.device)
 
     def _update(self, group: Group, counts: StepCounts) -> list[Tensor]:
         """Assign the group's new values, and list the tensors that took one."""
@@ -134,23 +137,25 @@ class Optimizer:
         if not any(moving):
             return []
         self._complete_state(group, [param for param in group["params"] if param.grad is not None])
+        if counts.counts.device != (device := _device_of(group["params"])):
+            counts.counts = counts.counts.to(device)
         steps = counts.advance(moving) if self.state_names(group) else dict.fromkeys(counts.leaders, Tensor(0))
-        rules: dict[tuple[int, DType], Rule] = {}
+        rules: dict[tuple[int, DType, str], Rule] = {}
         changed = [counts.counts]
         for param, leader in zip(group["params"], counts.leaders, strict=True):
             if param.grad is not None:
                 dtype, state = _working_dtype(param), self.state[param]
-                if (leader, dtype) not in rules:
-                    rules[leader, dtype] = self.rule(group, steps[leader], dtype)
+                if (key := (leader, dtype, param.device)) not in rules:
+                    rules[key] = self.rule(group, steps[leader].to(param.device), dtype)
                 gradient = (-param.grad if group.get("maximize") else param.grad).astype(dtype)
-                param.assign(rules[leader, dtype](param.astype(dtype), gradient, state))
+                param.assign(rules[key](param.astype(dtype), gradient, state))
                 changed += [param, *state.values()]
         return changed
 
 
 def setting(group: Group, name: str) -> Tensor:
     """A number as an input of the compiled step. It is float64, since `1 - 0.999` has four good digits in float32."""
-    return Tensor(runtime_scalar(group, name), dtypes.float64)
+    return Tensor(runtime_scalar(group, name), dtypes.float64, "cpu")
 
 
 def with_decay(gradient: Tensor, value: Tensor, decay: Tensor) -> Tensor:
@@ -164,13 +169,17 @@ def _ordered(name: str, params: Iterable[Any]) -> list[Any]:
     return list(params)
 
 
+def _device_of(params: list[Tensor]) -> str | None:
+    return params[0].device if params else None
+
+
 def _working_dtype(param: Tensor) -> DType:
     """In 16 bits, a squared gradient and Adam's `eps` would both round to 0."""
     return dtypes.float32 if param.dtype in dtypes.HALVES else param.dtype
 
 
 def _loaded(name: str, value: Any, param: Tensor) -> Tensor:
-    tensor = Tensor(value, _working_dtype(param))
+    tensor = Tensor(value, _working_dtype(param), param.device)
     if tensor.shape != param.shape:
         raise ValueError(f"load_state_dict: {name} has shape {tensor.shape}, but its parameter {param.shape}")
     return tensor

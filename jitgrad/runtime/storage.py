@@ -76,8 +76,7 @@ def copy_converted(target: NDArray[Any], source: NDArray[Any], dtype: DType) -> 
     return target
 
 
-@lru_cache(maxsize=1024)
-def _allocator(kind: type[Storage], dtype: DType, shape: tuple[int, ...]) -> Callable[[], Any]:
+def _new_allocator(kind: type[Storage], dtype: DType, shape: tuple[int, ...]) -> Callable[[], Any]:
     if shape and min(shape) < 0:
         raise ValueError(f"cannot allocate a tensor of shape {shape}: an extent is negative")
     nbytes, pool = math.prod(shape) * dtype.itemsize, kind.pool()
@@ -105,3 +104,6 @@ def _allocator(kind: type[Storage], dtype: DType, shape: tuple[int, ...]) -> Cal
         return buffer
 
     return allocate
+
+
+_allocator: Callable[..., Callable[[], Any]] = lru_cache(maxsize=1024)(_new_allocator)

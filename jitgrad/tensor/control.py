@@ -16,6 +16,7 @@ from jitgrad.tensor.graphs import CARRIERS, Graph, Variation
 from jitgrad.tensor.handle import wrap
 from jitgrad.tensor.mode import ModeChange, current_mode
 from jitgrad.tensor.operations import Bundle, apply, placeholder
+from jitgrad.tensor.placement import common_device, free_device
 from jitgrad.tensor.random import draw
 from jitgrad.tensor.scalars import concrete
 from jitgrad.tensor.scopes import Draws, Scope, View
@@ -36,7 +37,7 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
     try:
         starts = [term_of(leaf) for leaf in leaves(init_val)]
         count = len(starts)
-        carried = {stand_in(start.kind.dtype, start.shape): start for start in starts}
+        carried = {stand_in(start.kind.dtype, start.shape, start.kind.device): start for start in starts}
         with ModeChange(scope=scope):
             condition, nexts = _trace(scope, cond_fun, body_fun, init_val, list(carried))
         written = _written_views(scope)
@@ -121,4 +122,6 @@ def _loop(condition: Term, nexts: list[Term], carried: dict[Term, Term], capture
     results = tuple(nodes[graph.places[term]] for term in (condition, *nexts))
     loop = UOp(Ops.WHILE, dtypes.void, sources, WhileLoop(Function(params, results[:1]), Function(params, results[1:])))
     finals = [UOp(Ops.RESULT, sources[number].dtype, (loop,), number) for number in range(len(carried))]
-    return Bundle.of(finals, numbers, current_mode().recording).terms(operands)
+    kinds = ((old.kind, new.kind) for old, new in zip(carried, nexts, strict=True))
+    devices = [common_device("while_loop", pair) or free_device() for pair in kinds]
+    return Bundle.of(finals, numbers, current_mode().recording, devices).terms(operands)

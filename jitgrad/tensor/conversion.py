@@ -8,30 +8,50 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitgrad import ops
-from jitgrad.cpu.memory import Buffer
+from jitgrad.engine.devices import device_named
 from jitgrad.ir import DType, UOp, dtypes
 from jitgrad.tensor.eager import buffers_of
+from jitgrad.tensor.exchange import lies_on_gpu, term_from_gpu
 from jitgrad.tensor.graphs import CARRIERS
 from jitgrad.tensor.handle import Handle
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.operations import apply, cast, term_from_node
+from jitgrad.tensor.placement import CPU, GPU, copy_to, default_device
 from jitgrad.tensor.scalars import RuntimeScalar, default_dtype, pin, scalar_term
-from jitgrad.tensor.terms import Term, copied, stored
+from jitgrad.tensor.templates import MOVE
+from jitgrad.tensor.terms import MEGABYTE_BITS, SAME, Role, Step, Term, copied, kind_of, new_term, stored
 
 DTYPES = {dtype.storage: dtype for dtype in dtypes.ALL if dtype is not dtypes.bfloat16}
 """By NumPy's dtype, in the machine's byte order."""
+_MOVE = Step(MOVE)
 
 
-def check_device(device: object) -> None:
-    if device is None or device == "cpu":
-        return
-    if isinstance(device, str) and device.partition(":")[0] == "cuda":
-        raise RuntimeError(f"device {device!r} is not available: this version of jitgrad runs on 'cpu' only")
-    raise ValueError(f"unknown device {device!r}; the only device is 'cpu'")
+def placed(term: Term, device: str) -> Term:
+    """The same value on a device. Outside a trace, a tensor is computed where it is and copied at once."""
+    kind, mode = term.kind, current_mode()
+    if kind.device == device:
+        return term
+    role = Role.DERIVED if kind.tracked and mode.recording else Role.PLAIN
+    moved = kind_of(kind.dtype, kind.shape, device, role)
+    buffer = term.buffer if mode.scope or kind.device is None else buffers_of(term)[0]
+    if buffer is not None:
+        buffer = buffer if buffer.device == device else copy_to(buffer, device)
+        step, operands = (_MOVE, (term,)) if moved.derived else (SAME, ())
+        return new_term(moved, step, operands, buffer, buffer.nbytes >> MEGABYTE_BITS)
+    if not term.operands and term.step.template.lines:  # a constant stays one, which a trace makes use of
+        return new_term(moved, term.step, (), None, term.weight)
+    return new_term(moved, _MOVE, (term,), None, term.weight + 1)
 
 
-def term_of(data: Any, dtype: DType | None = None) -> Term:
-    """What a tensor of `data` holds. Host data is copied."""
+def tensor_term(data: Any, dtype: DType | None = None, device: str | None = None) -> Term:
+    """Like `term_of`, but on `device`, or else where the data is, or else on the default device."""
+    is_host = type(data) is np.ndarray
+    term = term_of(data, dtype, device or (default_device() if is_host else None))
+    return placed(term, device or term.kind.device or default_device())
+
+
+def term_of(data: Any, dtype: DType | None = None, device: str | None = None) -> Term:
+    """The value of `data`. Host data is copied: straight to `device`, where that saves a step."""
     if isinstance(data, Handle):
         return cast(data._local()._term, dtype)
     if isinstance(data, UOp):
@@ -43,16 +63,21 @@ def term_of(data: Any, dtype: DType | None = None) -> Term:
         items = [item if isinstance(item, (bool, int, float)) else term_of(item, dtype) for item in data]
         dtype = dtype or ops.result_type(*[item.kind.dtype if type(item) is Term else pin(item) for item in items])
         return apply(ops.stack, [cast(item, dtype) if type(item) is Term else term_of(item, dtype) for item in items])
-    array = data if type(data) is np.ndarray and data.dtype in DTYPES else _host_array(data, dtype)
+    if type(data) is np.ndarray and data.dtype in DTYPES:
+        array = data
+    elif lies_on_gpu(data):
+        return cast(term_from_gpu(data), dtype)
+    else:
+        array = _host_array(data, dtype)
     if dtype is dtypes.bfloat16:
-        return cast(term_of(array), dtype)
+        return cast(term_of(array, None, device), dtype)
     own = DTYPES.get(array.dtype)
     dtype = dtype or own or dtypes.BY_NAME[array.dtype.name]
     if array.ndim == 0 and current_mode().scope is not None:
         return apply(UOp.const, dtype, array.astype(dtype.storage).item())
-    if dtype is own and array.flags.c_contiguous:
-        return copied(array, dtype, array.shape)
-    return stored(Buffer.from_numpy(array, dtype))
+    if dtype is own and array.flags.c_contiguous and device != GPU:
+        return copied(array, dtype, array.shape, device is not None)
+    return stored(device_named(device or CPU).storage.from_numpy(array, dtype), device is not None)
 
 
 def _holds_tensor(data: list[Any] | tuple[Any, ...]) -> bool:
@@ -89,14 +114,14 @@ def single_value(tensor: Handle) -> Any:
     """The first element, as a Python value."""
     term = tensor._local()._term
     carrier, scalar_type = CARRIERS[term.kind.dtype]
-    if carrier is not term.kind.dtype:
+    if carrier is not term.kind.dtype or term.kind.device == GPU:
         return shared_array(tensor).item()
     buffer = term.buffer or buffers_of(term)[0]
     return scalar_type.from_address(buffer.address).value
 
 
 def shared_array(tensor: Handle) -> NDArray[Any]:
-    """A read-only array over the tensor's memory. NumPy has no bfloat16, so that comes as float32."""
+    """A read-only array over the tensor's memory, or a copy from the GPU. bfloat16 comes as float32."""
     term = tensor._local()._term
     if term.kind.dtype is dtypes.bfloat16:
         term = cast(term, dtypes.float32)

@@ -10,9 +10,10 @@ import numpy as np
 
 from jitgrad import ops
 from jitgrad.ir import UOp
-from jitgrad.tensor.conversion import check_device
+from jitgrad.tensor.exchange import lies_on_gpu
 from jitgrad.tensor.handle import Handle
 from jitgrad.tensor.lifting import lift
+from jitgrad.tensor.placement import default_device, settle, usable
 
 if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor
@@ -29,8 +30,9 @@ def creating(function: Callable[..., UOp]) -> Callable[..., Tensor]:
 
     @functools.wraps(lifted)
     def create(*args: Any, device: str | None = None, requires_grad: bool = False, **kwargs: Any) -> Tensor:
-        check_device(device)
         tensor = lifted(*args, **kwargs)
+        if device is not None or tensor._term.kind.device is None:
+            settle(tensor._term, default_device() if device is None else usable(device))
         return tensor.requires_grad_() if requires_grad else tensor
 
     return create
@@ -69,19 +71,19 @@ zeros_like = creating(ops.zeros_like)
 
 
 def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Tensor:
-    """A tensor of the data. A tensor that already has the dtype comes back itself, unless `copy` is set."""
-    check_device(device)
+    """A tensor of the data. A tensor that already has the dtype and device comes back itself, unless `copy` is set."""
+    device = None if device is None else usable(device)
     dtype = None if dtype is None else ops.as_dtype(dtype)
     if isinstance(obj, Handle.tensor_type):
-        if dtype in (None, obj.dtype) and not copy:
+        if dtype in (None, obj.dtype) and device in (None, obj.device) and not copy:
             return obj
         if copy is not False:
-            return obj.astype(dtype or obj.dtype)
+            return obj.astype(dtype or obj.dtype).to(device)
     if copy is False:
         raise ValueError("asarray: a tensor owns its memory, so this needs a copy")
-    return Handle.tensor_type(obj, dtype)
+    return Handle.tensor_type(obj, dtype, device)
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """A tensor with the contents of any object that speaks DLPack."""
-    return asarray(x if isinstance(x, Handle) else np.from_dlpack(x), device=device, copy=copy)
+    return asarray(x if isinstance(x, Handle) or lies_on_gpu(x) else np.from_dlpack(x), device=device, copy=copy)

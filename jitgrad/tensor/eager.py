@@ -12,14 +12,17 @@ from sys import getrefcount
 from typing import Any, TypeAlias
 
 from jitgrad import engine
-from jitgrad.cpu.memory import Buffer, allocator
+from jitgrad.cpu.memory import Buffer
+from jitgrad.engine.devices import device_named
 from jitgrad.errors import TracingError
 from jitgrad.ir import dtypes
 from jitgrad.ir.payloads import Function
+from jitgrad.runtime.storage import Storage
 from jitgrad.settings import Options, current_options
 from jitgrad.tensor.graphs import Graph, Layout, Structure, Variation
 from jitgrad.tensor.handle import Handle
 from jitgrad.tensor.mode import current_mode
+from jitgrad.tensor.placement import CPU, GPU, copy_to, is_away
 from jitgrad.tensor.storing import plan_storing
 from jitgrad.tensor.templates import STAND_IN, Scalar
 from jitgrad.tensor.terms import MEGABYTE_BITS, SAME, Term, stored
@@ -56,10 +59,14 @@ class _Program:
     compiled: engine.Compiled | None
     call: Callable[..., object]
     """For the sizes that it was first bound to."""
-    allocators: tuple[Callable[[], Buffer], ...]
+    allocators: tuple[Callable[[], Storage], ...]
     stores: tuple[tuple[int, int], ...]
     spent: tuple[tuple[int, int], ...]
     """The place and the number of each input that is written over."""
+    hosted: tuple[int, ...] = ()
+    """The numbers of the inputs that a program on the GPU takes from the CPU's memory."""
+    fetched: tuple[int, ...] = ()
+    """The numbers of its results that belong there."""
 
 
 class _Plan:
@@ -108,15 +115,24 @@ def realize(*tensors: Handle) -> None:
         if not isinstance(tensor, Handle):
             raise TypeError(f"realize: expected tensors, got {type(tensor).__name__}")
     if current_mode().scope is None and (pending := [each._term for each in tensors if each._term.buffer is None]):
-        compute(pending)
+        _compute_apart(pending)
 
 
-def buffers_of(*terms: Term) -> list[Buffer]:
+def _compute_apart(terms: Sequence[Term]) -> None:
+    """Each device computes its own."""
+    on_gpu = [term for term in terms if term.kind.device == GPU]
+    if 0 < len(on_gpu) < len(terms):
+        compute(on_gpu)
+        terms = [term for term in terms if term.buffer is None]
+    compute(terms)
+
+
+def buffers_of(*terms: Term) -> list[Storage]:
     while True:
         buffers = [term.buffer for term in terms]
         if None not in buffers:
             return buffers  # type: ignore[return-value]
-        compute([term for term, buffer in zip(terms, buffers, strict=True) if buffer is None])
+        _compute_apart([term for term, buffer in zip(terms, buffers, strict=True) if buffer is None])
 
 
 def compute(roots: Sequence[Term], may_overwrite: bool = True) -> None:
@@ -138,10 +154,13 @@ def compute(roots: Sequence[Term], may_overwrite: bool = True) -> None:
         arguments: list[object] = []
         for buffer in buffers:
             arguments.append(buffer.address)
+        if program.hosted:
+            for number in program.hosted:
+                arguments[number] = buffers[number].view()
         if program.varying:
             scalars, sizes = graph.bindings(program.varying)
             arguments += scalars
-            call = program.compiled.bind(sizes).call if sizes else call
+            call = program.compiled.bind(sizes).call_and_check if sizes else call
         for allocate in program.allocators:
             buffers.append(buffer := allocate())
             arguments.append(buffer.address)
@@ -152,6 +171,9 @@ def compute(roots: Sequence[Term], may_overwrite: bool = True) -> None:
         if _overwrite(graph, program, call, arguments):
             break
         may_overwrite = False
+    if program.fetched:
+        for number in program.fetched:
+            buffers[number] = copy_to(buffers[number], CPU)
     for place, number in program.stores:
         term, buffer = terms[place], buffers[number]
         term.buffer, term.weight = buffer, buffer.nbytes >> MEGABYTE_BITS
@@ -163,14 +185,17 @@ def _compile(
     graph: Graph, held: Sequence[bool], varying: tuple[int, ...], may_overwrite: bool, options: Options
 ) -> _Program:
     params, nodes = graph.close(varying)
-    storing = plan_storing(graph.layout, nodes, held, may_overwrite)
+    layout, device = graph.layout, graph.layout.device
+    storing = plan_storing(layout, nodes, held, may_overwrite)
     if not storing.results:
         return _Program((), None, _nothing, (), storing.stores, ())
-    compiled = engine.compile_function(Function(params, storing.results), options, storing.updates)
+    compiled = engine.compile_function(Function(params, storing.results), options, storing.updates, device=device)
     executable = compiled.bind(graph.bindings(varying)[1])
-    spent = tuple((graph.layout.inputs[number], number) for _, number in storing.updates)
-    allocators = tuple(starmap(allocator, executable.outputs))
-    return _Program(varying, compiled, executable.call, allocators, storing.stores, spent)
+    spent = tuple((layout.inputs[number], number) for _, number in storing.updates)
+    allocators = tuple(starmap(device_named(device).storage.allocator, executable.outputs))
+    hosted = tuple(number for number, place in enumerate(layout.inputs) if is_away(layout.kinds[place], device))
+    fetched = tuple({number for place, number in storing.stores if is_away(layout.kinds[place], device)} - {*hosted})
+    return _Program(varying, compiled, executable.call_and_check, allocators, storing.stores, spent, hosted, fetched)
 
 
 def _nothing(*arguments: object) -> None:

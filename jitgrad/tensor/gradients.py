@@ -10,12 +10,13 @@ import numpy as np
 
 from jitgrad import autodiff, ops
 from jitgrad.errors import TracingError
-from jitgrad.tensor.conversion import term_of
+from jitgrad.tensor.conversion import placed, term_of
 from jitgrad.tensor.eager import realize
 from jitgrad.tensor.graphs import Graph
 from jitgrad.tensor.handle import Handle, wrap
 from jitgrad.tensor.mode import ModeChange, current_mode
 from jitgrad.tensor.operations import Bundle, apply, cast
+from jitgrad.tensor.placement import free_device
 from jitgrad.tensor.scalars import NUMBERS
 from jitgrad.tensor.scopes import BOUNDARY
 from jitgrad.tensor.templates import MARK
@@ -51,7 +52,8 @@ def _gradients(graph: Graph, seed: Term | None, points: Sequence[Term]) -> dict[
         # Each term that the gradients read is an operand, so a value that is there already is not computed again.
         operands = {nodes[place]: place for place in reversed(graph.layout.order)}
         operands |= {param: place for place, param in params.items()}
-        known = Bundle.of(list(parts.values()), operands, mode.recording), list(parts)
+        devices = [graph.terms[place].kind.device for place in parts]
+        known = Bundle.of(list(parts.values()), operands, mode.recording, devices), list(parts)
         if not mode.scope:
             if len(_known) >= _REMEMBERED:
                 _known.clear()
@@ -95,7 +97,7 @@ def _totals(root: Term, gradient: Any, retain_graph: bool) -> dict[Handle, Tenso
         if part.shape == (owner := owners[point]).shape:
             if owner not in totals and (old := owner._gradient()) is not None:
                 totals[owner] = term_of(old)
-            part = cast(part, owner.dtype)
+            part = placed(cast(part, owner.dtype), owner.device)
             totals[owner] = apply(ops.add, totals[owner], part) if owner in totals else part
     return {owner: wrap(total, scope) for owner, total in totals.items()}
 
@@ -173,6 +175,8 @@ def _point(argument: Any) -> Term:
     term = term_of(argument)
     if not term.kind.dtype.is_float:
         raise TypeError(f"grad: can only differentiate with respect to floats, but an argument is {term.kind.dtype}")
+    if term.kind.device is None and (device := free_device()):
+        term = placed(term, device)
     return marked(term, Step(MARK), Role.DERIVED)
 
 
@@ -191,6 +195,6 @@ def _forget(points: list[Term], roots: list[Term]) -> None:
         touched = term in sources or not sources.isdisjoint(term.operands)
         if touched and term.kind.derived and not any(operand.kind.tracked for operand in term.operands):
             sources.add(term)
-            term.kind = kind_of(term.kind.dtype, term.shape)
+            term.kind = kind_of(term.kind.dtype, term.shape, term.kind.device)
             if term.buffer is not None:
                 term.step, term.operands = SAME, ()

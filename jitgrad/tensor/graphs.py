@@ -8,9 +8,10 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-from jitgrad.cpu.memory import Buffer
 from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.payloads import Param
+from jitgrad.runtime.storage import Storage
+from jitgrad.tensor.placement import CPU, GPU, is_away, running_device
 from jitgrad.tensor.templates import MARK, STAND_IN, Scalar, Template
 from jitgrad.tensor.terms import Kind, Term
 from jitgrad.tensor.writing import BeingWritten, wait_for_writers
@@ -70,7 +71,7 @@ class Graph:
                     terms.append(operand)
         self.terms, self.places, self._edges = terms, places, edges
         self.structure: Structure = tuple(structure)
-        self.buffers: list[Buffer] = buffers
+        self.buffers: list[Storage] = buffers
         self.scalars = scalars
 
     @property
@@ -114,7 +115,17 @@ class Graph:
                 scalars[number] = params[-1].cast(scalar.dtype)
             else:
                 scalars[number] = f"start{number}"
-        return tuple(params), self.nodes(inputs, scalars)
+        nodes = self.nodes(inputs, scalars)
+        return tuple(params), nodes if self.layout.device == CPU else self._apart(nodes, inputs)
+
+    def _apart(self, nodes: list[UOp], inputs: Mapping[int, UOp]) -> list[UOp]:
+        """Equal nodes share a buffer, so a value that is on both devices gets a conversion that changes nothing."""
+        kinds = self.layout.kinds
+        hosted = {node for place, node in inputs.items() if is_away(kinds[place], GPU)}
+        for place, (node, kind) in enumerate(zip(nodes, kinds, strict=True)):
+            if node.dtype is not dtypes.void and is_away(kind, GPU) != (node in hosted):
+                nodes[place] = UOp(Ops.CAST if node in hosted else Ops.BITCAST, node.dtype, (node,))
+        return nodes
 
     def bindings(self, varying: Sequence[int]) -> tuple[list[object], dict[str, int]]:
         """The last arguments and the sizes that `close(varying)` leaves open."""
@@ -150,6 +161,7 @@ class Layout:
                 self.operands.append([])
                 self.first_scalars.append(scalars)
         self.inputs = [place for place, template in enumerate(self.templates) if template in (None, STAND_IN)]
+        self.device = running_device(self.kinds)
         self.readers = [0] * len(self.kinds)
         """How often each term is an operand."""
         for operands in self.operands:

@@ -16,7 +16,7 @@ UNREAD: Any = object()
 """The gradient of a trace's view of an outside tensor, until the trace reads or sets it."""
 
 reforms = [0]
-"""How often a tensor has taken another shape or dtype. While it stands still, a tensor's identity tells both."""
+"""How often a tensor has taken another shape, dtype or device. While it stands still, its identity tells them."""
 
 
 class Handle:
@@ -55,6 +55,10 @@ class Handle:
     @property
     def dtype(self) -> DType:
         return self._term.kind.dtype
+
+    @property
+    def device(self) -> str:
+        return self._term.kind.device or "cpu"
 
 
 def wrap(term: Term, scope: Scope | None) -> Tensor:

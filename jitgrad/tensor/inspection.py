@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from jitgrad import ops
+from jitgrad.errors import DeviceError
 from jitgrad.ir import DType, dtypes
-from jitgrad.tensor.conversion import check_device
+from jitgrad.settings import current_options, device_name
 from jitgrad.tensor.handle import Handle
+from jitgrad.tensor.placement import CPU, GPU, usable
 from jitgrad.tensor.scalars import pin
 
 __all__ = ["__array_namespace_info__", "can_cast", "finfo", "iinfo", "isdtype", "result_type"]
@@ -37,17 +39,20 @@ class NamespaceInfo:
         return {"boolean indexing": False, "data-dependent shapes": False, "max dimensions": _MAX_DIMENSIONS}
 
     def default_device(self) -> str:
-        return "cpu"
+        return current_options().device
 
     def devices(self) -> list[str]:
-        return ["cpu"]
+        try:
+            return [CPU, usable(GPU)]
+        except DeviceError:
+            return [CPU]
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
-        check_device(device)
+        device_name(CPU if device is None else device)
         return {"real floating": dtypes.float32, "integral": dtypes.int64, "indexing": dtypes.int64}
 
     def dtypes(self, *, device: str | None = None, kind: str | tuple[str, ...] | None = None) -> dict[str, DType]:
-        check_device(device)
+        device_name(CPU if device is None else device)
         standard = [dtype for dtype in dtypes.ALL if dtype not in dtypes.HALVES]
         return {dtype.name: dtype for dtype in standard if kind is None or ops.isdtype(dtype, kind)}
 

@@ -20,6 +20,7 @@ from jitgrad.tensor.eager import PENDING_LIMIT, limit_pending
 from jitgrad.tensor.handle import Handle, wrap
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.operations import Result, results_of
+from jitgrad.tensor.placement import free_device, settle
 from jitgrad.tensor.scalars import RuntimeScalar, default_dtype, derive, pin, scalar_term, weak_kind
 from jitgrad.tensor.terms import Kind, Step, Term
 
@@ -172,8 +173,8 @@ class _Operation:
                 self.signature.adapt(kwargs)
             sequence, results, operands = results_of(self.function, self.signature.convert(args, kwargs), (*kwargs,))
             if sequence:
-                return sequence(wrap(result.term(operands, origin), scope) for result in results)
-            term = results[0].term(operands, origin)
+                return sequence(wrap(_settled(result.term(operands, origin)), scope) for result in results)
+            term = _settled(results[0].term(operands, origin))
         if key and not origin and term.operands == given:
             if len(self.shortcuts) >= _SHORTCUTS:
                 self.shortcuts.clear()
@@ -191,6 +192,10 @@ class _Operation:
             if args[2 - place].dtype.is_float:
                 return key[: place + 1] + key[place + 2 :], args[place - 1]
         return None, 0.0
+
+
+def _settled(term: Term) -> Term:
+    return term if term.kind.device else settle(term, free_device())
 
 
 def _users_line() -> Origin:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgrad.cpu.memory import Buffer
 from jitgrad.ir import DType, Ops, UOp
 from jitgrad.ir.uop import Origin, sink
+from jitgrad.runtime.storage import Storage
 from jitgrad.tensor.graphs import param
 from jitgrad.tensor.mode import current_mode
+from jitgrad.tensor.placement import common_device
 from jitgrad.tensor.templates import pick, template_of
 from jitgrad.tensor.terms import Kind, Role, Step, Term, kind_of, new_term, stored
 
@@ -31,9 +32,9 @@ class Result(NamedTuple):
     """The numbers of the operands that it depends on."""
 
     @staticmethod
-    def of(node: UOp, operands: Mapping[UOp, int], recording: bool) -> Result:
+    def of(node: UOp, operands: Mapping[UOp, int], recording: bool, device: str | None = None) -> Result:
         template, scalars, used = template_of(node, operands)
-        return Result(_kind_of(node, recording), Step(template, scalars), used)
+        return Result(_kind_of(node, recording, device), Step(template, scalars), used)
 
     def term(self, operands: Sequence[Term], origin: Origin | None = None) -> Term:
         kind, step, used = self
@@ -53,11 +54,9 @@ class Bundle(NamedTuple):
     parts: list[tuple[Kind, Step]]
 
     @staticmethod
-    def of(nodes: Sequence[UOp], operands: Mapping[UOp, int], recording: bool, origin: Origin | None = None) -> Bundle:
-        parts = [(_kind_of(node, recording), Step(pick(number))) for number, node in enumerate(nodes)]
-        whole = Result.of(sink(nodes), operands, recording)
-        whole.step.origin = origin
-        return Bundle(whole, parts)
+    def of(nodes: Sequence[UOp], operands: Mapping[UOp, int], recording: bool, devices: Sequence[str | None]) -> Bundle:
+        parts = [(_kind_of(node, recording, devices[n]), Step(pick(n))) for n, node in enumerate(nodes)]
+        return Bundle(Result.of(sink(nodes), operands, recording), parts)
 
     def terms(self, operands: Sequence[Term]) -> list[Term]:
         """They have no weight, since computing one of them early would repeat the work of the others."""
@@ -65,8 +64,8 @@ class Bundle(NamedTuple):
         return [new_term(kind, step, whole, None, 0) for kind, step in self.parts]
 
 
-def _kind_of(node: UOp, recording: bool) -> Kind:
-    return kind_of(node.dtype, node.shape, Role.DERIVED if recording and node.tracked else Role.PLAIN)
+def _kind_of(node: UOp, recording: bool, device: str | None) -> Kind:
+    return kind_of(node.dtype, node.shape, device, Role.DERIVED if recording and node.tracked else Role.PLAIN)
 
 
 def placeholder(number: int, kind: Kind) -> UOp:
@@ -100,7 +99,7 @@ def _described(values: Sequence[Any], operands: list[Term], tracing: bool) -> tu
         if sort is Term:
             # A trace lets the function see small constants, such as an index that is a range, for a better graph.
             if tracing and (constant := _constant(value)) is not None:
-                parts.append((UOp, constant))
+                parts.append((UOp, constant, value.kind))
             else:
                 parts.append(value.kind)
                 operands.append(value)
@@ -131,19 +130,22 @@ def _constant(term: Term) -> UOp | None:
     return step.template.build([], iter(step.scalars), step.origin, True)
 
 
-def _restored(parts: tuple[Any, ...], operands: dict[UOp, int]) -> list[Any]:
+def _restored(parts: tuple[Any, ...], operands: dict[UOp, int], kinds: list[Kind]) -> list[Any]:
+    """The arguments, with nodes for terms. `kinds` gets the kind of each term, the constants too."""
     values: list[Any] = []
     for part in parts:
         if isinstance(part, Kind):
             values.append(placeholder(len(operands), part))
             operands[values[-1]] = len(operands)
+            kinds.append(part)
         elif isinstance(part, _Unique):
             values.append(part.value)
         elif part[0] in (tuple, list, slice):
-            items = _restored(part[1], operands)
+            items = _restored(part[1], operands, kinds)
             values.append(slice(*items) if part[0] is slice else part[0](items))
         else:
             values.append(part[1])
+            kinds += part[2:] if part[0] is UOp else ()
     return values
 
 
@@ -152,16 +154,19 @@ def _results(
     function: Callable[..., Any], described: tuple[Any, ...], names: tuple[str, ...], recording: bool
 ) -> tuple[type | None, list[Result]]:
     operands: dict[UOp, int] = {}
-    args = _restored(described, operands)
+    kinds: list[Kind] = []
+    args = _restored(described, operands, kinds)
+    device = common_device(function.__name__.lstrip("_"), kinds)
     count = len(args) - len(names)
     nodes = function(*args[:count], **dict(zip(names, args[count:], strict=True)))
     if type(nodes) is UOp:
-        return None, [Result.of(nodes, operands, recording)]
-    return type(nodes), [Result.of(node, operands, recording) for node in nodes]
+        return None, [Result.of(nodes, operands, recording, device)]
+    return type(nodes), [Result.of(node, operands, recording, device) for node in nodes]
 
 
 def term_from_node(root: UOp) -> Term:
     """The value of a graph over BUFFERs, without its gradient."""
     inputs = [node for node in root.toposort() if node.op is Ops.BUFFER]
-    operands = [stored(node.arg) if isinstance(node.arg, Buffer) else node.arg for node in inputs]
-    return Result.of(root, {node: number for number, node in enumerate(inputs)}, False).term(operands)
+    operands = [stored(node.arg) if isinstance(node.arg, Storage) else node.arg for node in inputs]
+    device = common_device("Tensor", [operand.kind for operand in operands])
+    return Result.of(root, {node: number for number, node in enumerate(inputs)}, False, device).term(operands)

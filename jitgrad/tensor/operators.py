@@ -11,6 +11,7 @@ from jitgrad import ops
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ops import Operand
 from jitgrad.tensor import functions
+from jitgrad.tensor.conversion import placed
 from jitgrad.tensor.eager import realize
 from jitgrad.tensor.handle import Handle
 from jitgrad.tensor.lifting import lift
@@ -136,9 +137,12 @@ class Operators(Methods):
                 raise
 
     def assign(self, value: Any) -> Self:
-        """Take a new value, broadcast to this shape and converted to this dtype. No other tensor changes."""
+        """Take a new value, broadcast to this shape and converted to this dtype and device. No other tensor changes."""
+        if isinstance(value, Handle.tensor_type) and value._term.kind.device not in (None, self.device):
+            value = value.to(self._term.kind.device)
         return self._become(_assigned(self, value))
 
     def _become(self, other: Handle) -> Self:
-        self._local()._rebind(other._term)
+        term, device = other._term, self._term.kind.device
+        self._local()._rebind(term if device is None or term.kind.device == device else placed(term, device))
         return self

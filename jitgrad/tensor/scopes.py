@@ -67,7 +67,7 @@ class Scope:
     def view(self, tensor: Handle) -> Handle:
         if (view := self.views.get(id(tensor))) is None:
             kind = self._outer(tensor)._term.kind
-            value = stand_in(kind.dtype, kind.shape)
+            value = stand_in(kind.dtype, kind.shape, kind.device)
             local = wrap(value, self)
             if kind.tracked:
                 local._term = marked(value, Leaf(local) if kind.role is Role.LEAF else BOUNDARY, kind.role)

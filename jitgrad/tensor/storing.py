@@ -10,6 +10,7 @@ from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.opcodes import ELEMENTWISE, MOVEMENT
 from jitgrad.ir.uop import toposort
 from jitgrad.tensor.graphs import Layout
+from jitgrad.tensor.placement import is_away
 
 # A held intermediate is worth storing while that costs about what the program's own traffic does, or fits a core's
 # cache. Beyond that it is a broadcast that fusion keeps out of memory.
@@ -39,16 +40,19 @@ def plan_storing(layout: Layout, nodes: Sequence[UOp], held: Sequence[bool], may
     sizes = [math.prod(kind.shape) * kind.dtype.itemsize for kind in layout.kinds]
     starts = [place for place, below in enumerate(layout.operands) if not any(nodes[each].shape for each in below)]
     limit = max(_ALWAYS_SMALL, _SIZE_RATIO * max(sizes[place] for place in (*roots, *starts)))
+    away = {place for place, kind in enumerate(layout.kinds) if is_away(kind, layout.device)}
     named = [
         place
         for place, template in enumerate(layout.templates)
-        if template is not None and (place in roots or held[place]) and nodes[place].dtype is not dtypes.void
+        if template is not None and nodes[place].dtype is not dtypes.void
+        if place in roots or (held[place] and place not in away)
     ]
     worthwhile = (place for place in named if place in roots or (nodes[place] not in cheap and sizes[place] <= limit))
     results = tuple(dict.fromkeys(nodes[place] for place in worthwhile if nodes[place] not in numbers))
     stored = {place for place in named if nodes[place] in numbers or nodes[place] in results}
 
-    free = _dying_inputs(layout, nodes, held, stored) if may_overwrite else {}
+    free = _dying_inputs(layout, nodes, held, stored) if may_overwrite and away.isdisjoint(roots) else {}
+    free = {node: number for node, number in free.items() if layout.inputs[number] not in away}
     updates = _updates(results, set(nodes[: layout.roots]), free)
     fresh = (node for number, node in enumerate(results) if number not in updates)
     numbers |= {node: number for number, node in enumerate(fresh, len(layout.inputs))}

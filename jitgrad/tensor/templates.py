@@ -67,6 +67,8 @@ pick = cache(_Pick)
 IDENTITY = Template(1)
 MARK = Template(1)
 """The identity, at a point that gradients are taken with respect to."""
+MOVE = Template(1)
+"""The identity, from one device to another."""
 STAND_IN = Template(0)
 """A value that exists only when a traced function runs."""
 

@@ -7,23 +7,27 @@ import math
 import sys
 from collections.abc import Iterator
 from typing import Any, Self
+from weakref import finalize
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitgrad import ops
-from jitgrad.errors import TracingError
+from jitgrad.engine.devices import device_named
+from jitgrad.errors import DeviceError, TracingError
 from jitgrad.ir import UOp
 from jitgrad.tensor import gradients
-from jitgrad.tensor.conversion import check_device, shared_array, single_value, term_of
+from jitgrad.tensor.conversion import placed, shared_array, single_value, tensor_term
 from jitgrad.tensor.eager import buffers_of, compute
+from jitgrad.tensor.exchange import DLPACK_DEVICES, gpu_exchange
 from jitgrad.tensor.graphs import node_of
 from jitgrad.tensor.handle import Handle, reforms, wrap
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.operators import Operators
+from jitgrad.tensor.placement import CPU, GPU, default_device, usable
 from jitgrad.tensor.terms import Leaf, Role, Term, detached, marked, stored
 
-_DLPACK_CPU = (1, 0)
+_shown: dict[tuple[int, int], object] = {}
 
 
 class Tensor(Operators):
@@ -32,8 +36,8 @@ class Tensor(Operators):
     __slots__ = ()
 
     def __init__(self, data: Any, dtype: Any = None, device: str | None = None, requires_grad: bool = False) -> None:
-        check_device(device)
-        term = term_of(data, None if dtype is None else ops.as_dtype(dtype))
+        dtype = None if dtype is None else ops.as_dtype(dtype)
+        term = tensor_term(data, dtype, None if device is None else usable(device))
         self._term = detached(term) if requires_grad or isinstance(data, Handle) else term
         self._grad, self._scope = None, current_mode().scope
         if requires_grad:
@@ -50,10 +54,6 @@ class Tensor(Operators):
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
-
-    @property
-    def device(self) -> str:
-        return "cpu"
 
     @property
     def uop(self) -> UOp:
@@ -74,8 +74,10 @@ class Tensor(Operators):
         """This tensor on a device, in a dtype, or both. Itself if it is so already."""
         if dtype is None and device is not None and not isinstance(device, str):
             device, dtype = None, device
-        check_device(device)
-        return self if dtype is None or ops.as_dtype(dtype) is self.dtype else self.astype(dtype)
+        moved = self
+        if device is not None and (device := usable(device)) != self._term.kind.device:
+            moved = wrap(placed(self._local()._term, device), current_mode().scope)
+        return moved if dtype is None or ops.as_dtype(dtype) is self.dtype else moved.astype(dtype)
 
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
         return self.to(device)
@@ -115,6 +117,8 @@ class Tensor(Operators):
         if value is not None and (value.shape != self.shape or value.dtype is not self.dtype):
             wanted, found = (f"{each.dtype} of shape {each.shape}" for each in (self, value))
             raise ValueError(f"grad: the gradient of {wanted} cannot be {found}")
+        if value is not None and value.device != self.device:
+            raise DeviceError(f"grad: the gradient of a tensor on {self.device} cannot be on {value.device}")
         self._local()._grad = value
 
     def backward(self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False) -> None:
@@ -131,19 +135,21 @@ class Tensor(Operators):
 
     @property
     def data(self) -> Tensor:
-        """The detached value. Setting it is `assign`, but takes on the new value's shape and dtype."""
+        """The detached value. Setting it is `assign`, but takes on the new value's shape, dtype and device."""
         return self.detach()
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        value = Tensor(value)
-        if value.shape != self.shape or value.dtype is not self.dtype:
+        value = Tensor(value, device=None if isinstance(value, Handle) else self.device)
+        if value.shape != self.shape or value.dtype is not self.dtype or value.device != self.device:
             if current_mode().scope not in (None, self._scope):
-                raise TracingError("data: a traced function cannot change the shape or dtype of a tensor from outside")
+                raise TracingError(
+                    "data: a traced function cannot change the shape, dtype or device of an outside tensor"
+                )
             if self.requires_grad and not value.dtype.is_float:
                 raise TypeError(f"data: a tensor that requires gradients cannot become {value.dtype}")
             reforms[0] += 1
-        self._become(value)
+        self._local()._rebind(value._term)
 
     # Values
 
@@ -155,7 +161,11 @@ class Tensor(Operators):
 
     def numpy(self) -> NDArray[Any]:
         """A copy that the caller owns. bfloat16 comes as float32."""
-        return shared_array(self).copy()
+        array = shared_array(self)
+        if self._term.kind.device != GPU:
+            return array.copy()
+        array.flags.writeable = True
+        return array
 
     def tolist(self) -> Any:
         return shared_array(self).tolist()
@@ -205,7 +215,8 @@ class Tensor(Operators):
             values = np.array2string(shared_array(self), separator=", ", prefix=f"{name}(")
         except TracingError:
             values = f"<traced, shape {self.shape}>"
-        return f"{name}({values}, dtype={self.dtype}{tracked})"
+        device = "" if self.device == CPU else f", device={self.device!r}"
+        return f"{name}({values}, dtype={self.dtype}{device}{tracked})"
 
     def __format__(self, spec: str) -> str:
         return format(self._only_value("format"), spec) if spec else repr(self)
@@ -213,15 +224,31 @@ class Tensor(Operators):
     # Exchange
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False and self.device == GPU:
+            raise ValueError("a tensor on cuda cannot become a NumPy array without a copy")
         return np.array(shared_array(self), dtype, copy=copy)
 
     def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **settings: Any) -> Any:
+        if self.device == GPU and settings.get("dl_device") in (None, DLPACK_DEVICES[GPU]):
+            (buffer,) = buffers_of(self._local()._term)
+            return gpu_exchange().capsule_of(buffer.copy() if settings.get("copy") else buffer, max_version)
         # Before version 1, DLPack cannot say that memory is read-only.
         array = shared_array(self) if max_version is not None and max_version[0] >= 1 else self.numpy()
         return array.__dlpack__(max_version=max_version, **settings)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU
+        return DLPACK_DEVICES[self.device]
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.device != GPU:
+            raise AttributeError("only a tensor on cuda has __cuda_array_interface__")
+        (buffer,) = buffers_of(self._local()._term)
+        if (id(self), id(buffer)) not in _shown:  # the taker holds only this tensor, which may go on to other values
+            _shown[id(self), id(buffer)] = buffer
+            finalize(self, _shown.pop, (id(self), id(buffer)))
+        interface: dict[str, Any] = gpu_exchange().interface_of(buffer)
+        return interface
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return sys.modules["jitgrad"]
@@ -257,4 +284,4 @@ Handle.tensor_type = Tensor
 
 def synchronize(device: str | None = None) -> None:
     """Wait until the device has done the work that it was given. A call on the CPU is done when it returns."""
-    check_device(device)
+    device_named(default_device() if device is None else usable(device)).synchronize()

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary, ref
 from jitgrad.cpu.memory import Buffer
 from jitgrad.ir import DType
 from jitgrad.ir.uop import Origin
+from jitgrad.runtime.storage import Storage
 from jitgrad.tensor.templates import IDENTITY, MARK, STAND_IN, Scalar, Template
 
 if TYPE_CHECKING:
@@ -34,12 +35,16 @@ class Role(Enum):
 
 
 class Kind:
-    """All that an operation needs to know of an operand. Kinds compare by identity: get them from `kind_of`."""
+    """All that an operation needs to know of an operand. Kinds compare by identity: get them from `kind_of`.
 
-    __slots__ = ("__weakref__", "derived", "dtype", "role", "shape", "tracked")
+    `device` is None for host data that is no tensor yet, such as an array among an operation's arguments. That lies in
+    the CPU's memory, and goes wherever the tensors that it meets are.
+    """
 
-    def __init__(self, dtype: DType, shape: tuple[int, ...], role: Role) -> None:
-        self.dtype, self.shape, self.role = dtype, shape, role
+    __slots__ = ("__weakref__", "derived", "device", "dtype", "role", "shape", "tracked")
+
+    def __init__(self, dtype: DType, shape: tuple[int, ...], role: Role, device: str | None) -> None:
+        self.dtype, self.shape, self.role, self.device = dtype, shape, role, device
         self.tracked, self.derived = role is not Role.PLAIN, role is Role.DERIVED
 
 
@@ -47,8 +52,8 @@ _kinds: WeakValueDictionary[tuple[object, ...], Kind] = WeakValueDictionary()
 
 
 @lru_cache(maxsize=1024)
-def kind_of(dtype: DType, shape: tuple[int, ...], role: Role = Role.PLAIN) -> Kind:
-    return _kinds.setdefault((dtype, shape, role), Kind(dtype, shape, role))
+def kind_of(dtype: DType, shape: tuple[int, ...], device: str | None, role: Role = Role.PLAIN) -> Kind:
+    return _kinds.setdefault((dtype, shape, role, device), Kind(dtype, shape, role, device))
 
 
 class Step:
@@ -86,7 +91,7 @@ class Term:
     kind: Kind
     step: Step
     operands: tuple[Term, ...]
-    buffer: Buffer | None
+    buffer: Storage | None
     weight: int
     """An upper estimate of what the term keeps waiting, in operations and megabytes."""
 
@@ -95,34 +100,35 @@ class Term:
         return self.kind.shape
 
 
-def new_term(kind: Kind, step: Step, operands: tuple[Term, ...], buffer: Buffer | None, weight: int) -> Term:
+def new_term(kind: Kind, step: Step, operands: tuple[Term, ...], buffer: Storage | None, weight: int) -> Term:
     term = Term()
     term.kind, term.step, term.operands = kind, step, operands
     term.buffer, term.weight = buffer, weight
     return term
 
 
-def stored(buffer: Buffer) -> Term:
-    return new_term(kind_of(buffer.dtype, buffer.shape), SAME, (), buffer, buffer.nbytes >> MEGABYTE_BITS)
+def stored(buffer: Storage, placed: bool = True) -> Term:
+    kind = kind_of(buffer.dtype, buffer.shape, buffer.device if placed else None)
+    return new_term(kind, SAME, (), buffer, buffer.nbytes >> MEGABYTE_BITS)
 
 
-def copied(data: Any, dtype: DType, shape: tuple[int, ...]) -> Term:
+def copied(data: Any, dtype: DType, shape: tuple[int, ...], placed: bool = False) -> Term:
     """A term of a copy of the memory of a C-contiguous array, or of a scalar of `ctypes`, which holds such values."""
     buffer = Buffer(dtype, shape)
     if buffer.nbytes <= _FEW_BYTES:
         ctypes.memmove(buffer.address, bytes(memoryview(data)), buffer.nbytes)
     else:
         buffer.view()[...] = data
-    return stored(buffer)
+    return stored(buffer, placed)
 
 
-def stand_in(dtype: DType, shape: tuple[int, ...]) -> Term:
-    return new_term(kind_of(dtype, shape), UNKNOWN, (), None, 0)
+def stand_in(dtype: DType, shape: tuple[int, ...], device: str | None = None) -> Term:
+    return new_term(kind_of(dtype, shape, device), UNKNOWN, (), None, 0)
 
 
 def marked(term: Term, step: Step, role: Role) -> Term:
     """The same value in another role."""
-    kind, buffer = kind_of(term.kind.dtype, term.kind.shape, role), term.buffer
+    kind, buffer = kind_of(term.kind.dtype, term.kind.shape, term.kind.device, role), term.buffer
     if buffer is not None and not kind.derived:
         return new_term(kind, step, (), buffer, term.weight)
     return new_term(kind, step, (term,), None, term.weight + 1)

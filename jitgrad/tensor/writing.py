@@ -13,7 +13,7 @@ from sys import getrefcount
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
-from jitgrad.cpu.memory import Buffer
+from jitgrad.runtime.storage import Storage
 from jitgrad.tensor.terms import Term, new_term
 
 if TYPE_CHECKING:
@@ -52,12 +52,12 @@ def unshare(taken: list[Any], tensors: Sequence[Handle]) -> None:
     for place, (partner, tensor) in enumerate(enumerate(tensors, len(tensors))):
         if counts[place] + counts[partner] > ALONE:
             term, buffer = taken[place], taken[partner]
-            copy = Buffer.from_numpy(buffer.view(), buffer.dtype)
+            copy = buffer.copy()
             private = new_term(term.kind, term.step, term.operands, None, term.weight)
             term.buffer, tensor._term, taken[place], taken[partner] = buffer, private, private, copy
 
 
-def overwrite(terms: list[Term], buffers: list[Buffer], running: Callable[[], Iterator[object]]) -> bool:
+def overwrite(terms: list[Term], buffers: list[Storage], running: Callable[[], Iterator[object]]) -> bool:
     """Take the buffers from terms that no tensor names, and exhaust `running()`, which must run no Python code.
 
     The caller holds each buffer in one other list. If another thread has one too, or if the run fails, the terms get

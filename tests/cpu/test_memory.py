@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from jitgrad.cpu import blocks
-from jitgrad.cpu.memory import Buffer, allocator
+from jitgrad.cpu.memory import Buffer
 from jitgrad.ir import dtypes
 from jitgrad.runtime.pool import SMALL_BYTES
 from tests.cpu.kernels import linux_only, resident_bytes, run_script
@@ -27,7 +27,7 @@ def of_bytes(size):
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (5, 7)])
 def test_a_view_shows_the_buffer(dtype, shape):
-    for buffer in (Buffer(dtype, shape), allocator(dtype, shape)()):
+    for buffer in (Buffer(dtype, shape), Buffer.allocator(dtype, shape)()):
         view = buffer.view()
         assert (buffer.dtype, buffer.shape, buffer.nbytes) == (dtype, shape, view.nbytes)
         assert (view.dtype, view.shape, view.ctypes.data) == (dtype.storage, shape, buffer.address)

@@ -11,6 +11,7 @@ from skimage.color import rgb2gray
 
 import jitgrad as jg
 from examples import canny
+from jitgrad.settings import current_options
 
 EIGHT_WAYS = np.ones((3, 3), bool)
 COLOUR = skimage.data.astronaut()[20:110, 160:280]
@@ -25,7 +26,7 @@ def f1(found, expected):
 
 
 def run(directory, *arguments):
-    canny.main(["--output-dir", str(directory / "out"), *map(str, arguments)])
+    canny.main(["--output-dir", str(directory / "out"), "--device", current_options().device, *map(str, arguments)])
     with Image.open(directory / "out" / "edges.png") as picture:
         return np.asarray(picture) > 0
 

@@ -21,6 +21,7 @@ from jitgrad.tensor.capture.trace import Trace
 from jitgrad.tensor.graphs import Graph
 from jitgrad.tensor.handle import Handle
 from jitgrad.tensor.operations import Bundle
+from jitgrad.tensor.placement import CPU, kind_on
 from jitgrad.tensor.scalars import RuntimeScalar, concrete
 from jitgrad.tensor.scopes import View
 from jitgrad.tensor.terms import (
@@ -184,8 +185,8 @@ class Effects:
         elif isinstance(term.step, Leaf):
             step, operands = source.call(Leaf, self._owners[term.step.owner()]), "()"
         else:
-            kind, step, operands = kind_of(kind.dtype, kind.shape), source.constant(SAME), "()"
-        return self._new_term(kind, step, operands, self.outputs[value])
+            kind, step, operands = kind_of(kind.dtype, kind.shape, kind.device), source.constant(SAME), "()"
+        return self._new_term(kind_on(kind, kind.device or CPU), step, operands, self.outputs[value])
 
     def _new_term(self, kind: Kind, step: str, operands: str, buffer: str) -> str:
         source = self.source
@@ -212,7 +213,8 @@ class Effects:
         ends = leaves | starts.keys()
         graph = Graph(roots, lambda term: term in ends or (term.buffer is not None and not term.kind.derived))
         nodes = graph.nodes(params := graph.params(), tracking=True)
-        bundle = Bundle.of(nodes[: len(roots)], {nodes[place]: place for place in params}, recording=True)
+        devices = [term.kind.device for term in roots]
+        bundle = Bundle.of(nodes[: len(roots)], {nodes[place]: place for place in params}, True, devices)
         kind, step, used = bundle.whole
         self.kept = {unmarked(graph.terms[place]) for place in used}
         operands = listed(self._operand(graph.terms[place], leaves) for place in used)

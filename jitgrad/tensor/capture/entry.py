@@ -10,9 +10,10 @@ from threading import get_ident
 from typing import Any
 
 from jitgrad import engine
-from jitgrad.cpu.memory import Buffer, allocator
+from jitgrad.engine.devices import device_named
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.payloads import Function
+from jitgrad.runtime.storage import Storage
 from jitgrad.settings import Options, current_options
 from jitgrad.tensor import generator, writing
 from jitgrad.tensor.capture.effects import Effects
@@ -23,6 +24,7 @@ from jitgrad.tensor.eager import missing_value
 from jitgrad.tensor.graphs import Graph
 from jitgrad.tensor.handle import Handle, reforms
 from jitgrad.tensor.mode import current_mode
+from jitgrad.tensor.placement import CPU, copy_to, is_away
 from jitgrad.tensor.scopes import View
 from jitgrad.tensor.terms import Term, unmarked
 
@@ -37,23 +39,29 @@ class Prepared:
     """The work done on an entry's constants. Holding their buffers keeps those from being written in place, so a
     buffer's identity tells its contents."""
 
-    __slots__ = ("calls", "current", "executable", "give_up", "strikes", "tensors")
+    __slots__ = ("calls", "current", "executable", "give_up", "storage", "strikes", "tensors")
 
-    def __init__(self, executable: engine.Executable, tensors: list[Handle], give_up: Callable[[Handle], None]) -> None:
-        self.executable, self.tensors, self.give_up = executable, tensors, give_up
+    def __init__(
+        self,
+        executable: engine.Executable,
+        tensors: list[Handle],
+        give_up: Callable[[Handle], None],
+        storage: type[Storage],
+    ) -> None:
+        self.executable, self.tensors, self.give_up, self.storage = executable, tensors, give_up, storage
         self.current: tuple[Any, ...] = (None,) * (len(tensors) + 1)
         """The buffer of each tensor, and then the prepared memory."""
         self.calls = _WORTHWHILE_CALLS
         self.strikes: Counter[int] = Counter()
 
-    def refresh(self, buffers: tuple[Buffer, ...], *arguments: object) -> tuple[Buffer, ...]:
+    def refresh(self, buffers: tuple[Storage, ...], *arguments: object) -> tuple[Storage, ...]:
         if self.calls >= _WORTHWHILE_CALLS:
             self.strikes.clear()
         else:
             self.strikes.update(place for place, buffer in enumerate(buffers) if buffer is not self.current[place])
             for place in [place for place, count in self.strikes.items() if count >= _STRIKES]:
                 self.give_up(self.tensors[place])
-        memory = Buffer(dtypes.uint8, (self.executable.prepared_bytes,))
+        memory = self.storage(dtypes.uint8, (self.executable.prepared_bytes,))
         assert self.executable.prepare is not None
         self.executable.prepare(*arguments, memory.address)
         current = self.current = (*buffers, memory)
@@ -91,14 +99,22 @@ class Draft:
         self.params = [graph.terms[place] for place in graph.layout.inputs]
         self.results: dict[UOp, list[str]] = {}
         """Each with the variables that expect its buffer."""
+        self.device = device_named(graph.layout.device)
+        self.fetched: set[UOp] = set()
+        """The results of a program on the GPU that belong in the CPU's memory."""
         for term, node in zip(graph.terms[: graph.layout.roots], nodes, strict=False):
             self.results.setdefault(node, []).append(effects.outputs[term])
+            self.fetched.update([node] if is_away(term.kind, self.device.name) else [])
         self.function = Function(params, tuple(self.results))
 
         numbers = {node: number for number, node in enumerate(self.results)}
         updates: dict[int, int] = {}
         for param, term in enumerate(self.params):
-            if written.get(term) in graph.places and term not in effects.kept:
+            if (
+                written.get(term) in graph.places
+                and term not in effects.kept
+                and not is_away(term.kind, self.device.name)
+            ):
                 node = nodes[graph.places[written[term]]]
                 if node.op not in (Ops.PARAM, Ops.RESULT):  # a loop works on a copy, which would be copied back
                     updates.setdefault(numbers[node], param)
@@ -122,16 +138,21 @@ class Draft:
         for term in self.passed:
             source.line(f"{effects.outputs[term]} = {self.inputs.get(term) or source.constant(term.buffer)}")
         if self.results:
-            executable = engine.compile_function(self.function, options, self.updates, self.constants).bind(sizes)
+            compiled = engine.compile_function(self.function, options, self.updates, self.constants, self.device.name)
+            executable, allocator = compiled.bind(sizes), self.device.storage.allocator
             last = [self._prepare(executable, arguments, give_up)] if executable.prepared_bytes else []
+            fresh = iter(executable.outputs)
             outputs = [" = ".join(variables) for variables in self.results.values()]
-            for number, (node, variables) in enumerate(self.results.items()):
+            for number, variables in enumerate(self.results.values()):
                 if number not in updated:
-                    source.line(f"{outputs[number]} = {source.call(allocator(node.dtype, node.shape))}")
+                    source.line(f"{outputs[number]} = {source.call(allocator(*next(fresh)))}")
                     arguments.append(f"{variables[0]}.address")
             self._call(source.call(executable.call, *arguments, *last), list(updated.values()))
             for number, view in updated.items():
                 source.line(f"{outputs[number]} = {self.inputs[view.stand_in]}")
+            for output, (node, variables) in zip(outputs, self.results.items(), strict=True):
+                if node in self.fetched:
+                    source.line(f"{output} = {source.call(copy_to, variables[0], repr(CPU))}")
         source.lines += effects.lines(list(updated.values()))
         if (draws := self.trace.scope.draws).seed is not None:
             source.line(source.call(generator.restart, str(draws.seed), str(draws.taken)))
@@ -139,12 +160,14 @@ class Draft:
         return source.compile()
 
     def _argument(self, term: Term) -> str:
+        away = is_away(term.kind, self.device.name)
         if term in self.inputs:
-            return self.inputs[term] + ".address" * (term in self.views)
+            return self.inputs[term] + (".view()" if away else ".address") * (term in self.views)
         if term.buffer is None:  # a stand-in of another trace
             raise missing_value()
-        self.source.constant(term.buffer)
-        return str(term.buffer.address)
+        buffer = copy_to(term.buffer, self.device.name) if away else term.buffer
+        self.source.constant(buffer)
+        return str(buffer.address)
 
     def _take_draws(self) -> None:
         source, trace = self.source, self.trace
@@ -158,7 +181,8 @@ class Draft:
     def _prepare(self, executable: engine.Executable, arguments: list[str], give_up: Callable[[Handle], None]) -> str:
         source = self.source
         terms = [self.params[number] for number in sorted(self.constants) if self.params[number] in self.views]
-        prepared = source.constant(Prepared(executable, [self.views[term].original for term in terms], give_up))
+        tensors = [self.views[term].original for term in terms]
+        prepared = source.constant(Prepared(executable, tensors, give_up, self.device.storage))
         buffers, current = [self.inputs[term] for term in terms], source.let(f"{prepared}.current")
         stale = [f"{current}[{place}] is not {buffer}" for place, buffer in enumerate(buffers)]
         refresh = f"{prepared}.refresh(({listed(buffers)}), {listed(arguments)})"

@@ -226,7 +226,9 @@ class Guards:
         for tensor in self._matched:
             if isinstance(tensor, Handle) and id(tensor) not in views:
                 name, shape, dtype = source.name(tensor), source.constant(tensor.shape), source.constant(tensor.dtype)
-                source.miss_if(f"{name}.shape != {shape} or {name}.dtype is not {dtype}")
+                source.miss_if(
+                    f"{name}.shape != {shape} or {name}.dtype is not {dtype} or {name}.device != {tensor.device!r}"
+                )
         for view in views.values():
             term = self.terms[view.start] = source.let(f"{source.name(view.original)}._term")
             source.miss_if(f"{term}.kind is not {source.constant(view.start.kind)}")

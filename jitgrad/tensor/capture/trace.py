@@ -14,8 +14,10 @@ from jitgrad.tensor.capture.access import MISSING
 from jitgrad.tensor.capture.experience import Experience
 from jitgrad.tensor.capture.state import Holder, State, holds, is_atom
 from jitgrad.tensor.capture.usage import Author
+from jitgrad.tensor.conversion import placed
 from jitgrad.tensor.handle import Handle, wrap
 from jitgrad.tensor.mode import ModeChange
+from jitgrad.tensor.placement import CPU, default_device
 from jitgrad.tensor.scalars import Ledger, RuntimeScalar, concrete, is_number, math_substitutes
 from jitgrad.tensor.scopes import Draws, Scope
 from jitgrad.tensor.terms import Term, stand_in
@@ -128,7 +130,7 @@ class Trace:
                 planted = self.scalars[holder, key] = self.ledger.derive(holder.access.get, holder.found.value, key)
             elif holder.found.argument and isinstance(value, np.ndarray) and value.dtype.name in dtypes.BY_NAME:
                 term = self.arrays[holder, key] = stand_in(dtypes.BY_NAME[value.dtype.name], value.shape)
-                planted = wrap(term, self.scope)
+                planted = wrap(term if (device := default_device()) == CPU else placed(term, device), self.scope)
             else:
                 continue
             self.state.plant(holder, key, planted)
