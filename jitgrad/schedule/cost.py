@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from jitgrad.ir import Ops, UOp
+from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import TRUE, ranges_of, upper
 from jitgrad.ir.opcodes import ELEMENTWISE, MATHS, MOVEMENT
 from jitgrad.ir.shapes import element_count
@@ -26,6 +26,8 @@ STORE_COST = 6
 """A vector written to the second or third cache takes about as long as this many sums."""
 KERNEL_COST = 4000
 """One more kernel, in the same units times elements: about 100 ns."""
+GPU_LOAD_COST, GPU_KERNEL_COST = 8, 10**7
+"""A GPU does this much arithmetic while a value comes from its second cache, and while a kernel starts."""
 HEAVY = 24
 """Work beyond this is not copied into a second kernel, where it would also have to be compiled again."""
 MAX_NODES = 600
@@ -162,6 +164,8 @@ def _enclosing(use: Use) -> tuple[UOp, ...]:
 def reason_to_store(node: UOp, uses: Collection[Use], work: Work, target: Target) -> str | None:
     """None if the node is better computed where it is used."""
     size, cost = _size(node), work.cost
+    if target.is_gpu and node.op is Ops.CAST and node.src[0].dtype in dtypes.HALVES and node.dtype is dtypes.float32:
+        return None  # tensor cores need its source
     if node.op is Ops.CONCAT and work.reduces:
         return "each part is written in its place"
     if node.op is Ops.PAD and any(use.role is Role.OPERAND and evaluations(use) > size for use in uses):
@@ -183,7 +187,8 @@ def reason_to_store(node: UOp, uses: Collection[Use], work: Work, target: Target
     repeated = len({site for site, _ in counts}) > 1 or (len(counts) > 1 and total > size)
     if repeated and (cost > HEAVY or len(counts) * cost > 4 * HEAVY) and size <= _largest_below(node) * 8:
         return f"it is needed in {len(counts)} places"
-    if total * cost > size * (cost + STORE_COST) + total * LOAD_COST + KERNEL_COST:
+    load, kernel = (GPU_LOAD_COST, GPU_KERNEL_COST) if target.is_gpu else (LOAD_COST, KERNEL_COST)
+    if total * cost > size * (cost + STORE_COST) + total * load + kernel:
         return f"it would be computed {total / max(size, 1):.1f} times over"
     return None
 
@@ -227,6 +232,8 @@ def _reason_to_store_reduction(node: UOp, uses: Collection[Use], size: int, targ
         return None
     if not varying <= set(site.axes) or site.rows not in (None, varying):
         return "it is broadcast along other axes than its reader's rows"
+    if site.innermost in varying and 2 * _size(node.src[0]) < points(site.axes):
+        return "its reader would have to run down its columns"
     strip = 4 * target.vector_bytes // node.dtype.itemsize if site.innermost in varying else 1
     if points(varying) < strip * target.cores and is_worth_sharing(
         _size(node.src[0]), points(varying) // strip, target

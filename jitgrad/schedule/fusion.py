@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from functools import lru_cache
 
@@ -47,57 +47,69 @@ def drop_dead_stores(plan: Plan) -> Plan:
     return plan.with_steps(reversed(kept))
 
 
-def conflict(first: Step, second: Step) -> bool:
-    """Whether `second` must stay after `first`."""
-    if may_fail(first) or not first.writes.isdisjoint(second.reads):
-        return True
-    return not (second.writes.isdisjoint(first.reads) and second.writes.isdisjoint(first.writes))
-
-
 def _join_earlier(steps: list[Step], place: int, writers: Counter[UOp], target: Target) -> int | None:
     """Join the kernel at `place` to an earlier one, if any suits, and give the place of the result."""
     late = steps[place]
     if not isinstance(late, Kernel) or late.is_ordered or late.alone:
         return None
-    needed: list[Step] = []  # the steps in between that `late` must follow
+    needed: list[Step] = []  # the steps in between that `late` must follow, and what they read and write
+    reads: set[UOp] = set()
+    writes: set[UOp] = set()
     for back in range(place - 1, max(place - LOOK_BACK, 0) - 1, -1):
         early = steps[back]
-        blocked = any(conflict(early, other) for other in needed)
+        if may_fail(early):
+            break
+        blocked = _conflicts(early, reads, writes)
         if isinstance(early, Kernel) and not blocked and (joined := _join(early, late, writers, target)):
             others = [step for step in steps[back + 1 : place] if step not in needed]
             steps[back : place + 1] = [*reversed(needed), joined, *others]
             return back + len(needed)
-        if may_fail(early):
-            break
-        if blocked or conflict(early, late):
+        if blocked or _conflicts(early, late.reads, late.writes):
             needed.append(early)
+            reads |= early.reads
+            writes |= early.writes
     return None
 
 
+def _conflicts(first: Step, reads: Set[UOp], writes: Set[UOp]) -> bool:
+    """Whether what reads and writes these buffers must stay after a step."""
+    return not (first.writes.isdisjoint(reads) and first.writes.isdisjoint(writes) and first.reads.isdisjoint(writes))
+
+
+def _may_join(early: Kernel, late: Kernel, writers: Counter[UOp], target: Target) -> bool:
+    """What can be told without building the joined kernel."""
+    passed, folds = early.writes & late.reads, len(early.folds) + len(late.folds)
+    if (not passed and early.reads.isdisjoint(late.reads)) or early.is_ordered or early.alone:
+        return False
+    if any(writers[memory] > 1 for memory in passed) or late.writes & (early.reads | early.writes):
+        return False
+    streams = (early.reads | late.reads | early.writes | late.writes) - passed
+    if len(early.nodes) + len(late.nodes) > MAX_NODES or folds > MAX_FOLDS:
+        return False
+    if len(streams) > min(MAX_STREAMS, target.max_arguments):
+        return False
+    if _is_contraction(early.body) or _is_contraction(late.body):
+        return folds == 1 and bool(passed)
+    return bool(passed) or not (early.folds and late.folds) or _row_count(early.body) == _row_count(late.body)
+
+
+@lru_cache(maxsize=2 * LOOK_BACK)
+def _row_count(body: UOp) -> int:
+    return points(row_axes(body))
+
+
 def _join(early: Kernel, late: Kernel, writers: Counter[UOp], target: Target) -> Kernel | None:
-    passed = early.writes & late.reads
-    if not passed and early.reads.isdisjoint(late.reads):
+    if not _may_join(early, late, writers, target):
         return None
-    if (
-        early.is_ordered
-        or early.alone
-        or any(writers[memory] > 1 for memory in passed)
-        or late.writes & (early.reads | early.writes)
-    ):
-        return None
-    if len(early.nodes) + len(late.nodes) > MAX_NODES or len(early.folds) + len(late.folds) > MAX_FOLDS:
-        return None
-    if len((early.reads | late.reads | early.writes | late.writes) - passed) > min(MAX_STREAMS, target.max_arguments):
-        return None
-    if len(early.folds) + len(late.folds) != 1 and (_is_contraction(early.body) or _is_contraction(late.body)):
-        return None
-    if passed:
+    if passed := early.writes & late.reads:
         stores = {store.src[0]: store for store in early.body.src}
         links = [(stores[load.src[0]], load) for load in late.loads if load.src[0] in passed]
     else:
         source = main_load(late.body)
-        links = [(load, source) for load in early.loads if source and load.src[0] is source.src[0]][:1]
-    if not links or any(access.src[-1 if access.op is Ops.LOAD else 3] is not TRUE for access in links[0]):
+        alike = (e for e in late.loads if source and (e.src[0], e.ranges) == (source.src[0], source.ranges))
+        pairs = [(other, load) for load in alike for other in early.loads if other.src[0] is load.src[0]]
+        links = sorted(pairs, key=lambda pair: pair[0].src[1] is not pair[1].src[1])[:1]
+    if not links:
         return None
     theirs, ours = max(links, key=lambda link: len(link[0].src[1].ranges))
     for early_hosts in (True, False) if early.folds and not late.folds else (False, True):
@@ -198,16 +210,20 @@ def _keeps_its_speed(body: UOp, parts: Sequence[Kernel], target: Target) -> bool
     outermost = [node for node in body.toposort(lambda node: node.op is not Ops.FOLD) if node.op is Ops.FOLD]
     if any(node.ranges != rows and node.ranges not in domains for node in outermost):
         return False
-    if any(node.ranges & set(outer.bound_ranges) and not outer.ranges <= node.ranges
-           for outer in folds for node in nodes_of(outer.src[0], Ops.FOLD)):  # fmt: skip
+    nested = ((outer, inner) for outer in folds for inner in nodes_of(outer.src[0], Ops.FOLD))
+    if any(inner.ranges & set(outer.bound_ranges) and not outer.ranges <= inner.ranges for outer, inner in nested):
         return False
     elements = max(map(points, [*domains, *(node.src[0].ranges for node in folds)]))
     if not is_worth_sharing(elements, _tasks(body, target), target):
         return True
-    return _tasks(body, target) >= min(target.cores, max(_tasks(part.body, target) for part in parts))
+    enough = target.cores * (2 if target.is_gpu else 1)
+    return _tasks(body, target) >= min(enough, max(_tasks(part.body, target) for part in parts))
 
 
 def _tasks(body: UOp, target: Target) -> int:
-    """How many threads a kernel can keep busy. Rows that lie side by side go a few vectors to a thread."""
+    """How many tasks a kernel can make. Rows that lie side by side go a few vectors to a thread or block."""
     rows = row_axes(body)
-    return max(1, points(rows) // (target.vector_bytes if contiguous_axis(main_load(body)) in rows else 1))
+    return max(
+        1,
+        points(rows) // (max(target.vector_bytes, target.warp_size) if contiguous_axis(main_load(body)) in rows else 1),
+    )

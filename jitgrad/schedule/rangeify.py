@@ -23,7 +23,7 @@ from jitgrad.schedule.elements import Element, Recipe, compute, element_of, reci
 from jitgrad.schedule.layout import choose_order
 from jitgrad.schedule.movement import INDEX_MAPS, spanned
 from jitgrad.schedule.plan import Check, Kernel, Plan, Repeat, Step
-from jitgrad.schedule.ranges import dense_strides, extent_of, load, offset, ranges_over, store
+from jitgrad.schedule.ranges import dense_strides, extent_of, load, offset, points, ranges_over, store
 
 Updates = tuple[tuple[int, int], ...]
 PlanFunction = Callable[[Function, Updates], Plan]
@@ -224,12 +224,13 @@ class Rangeify:
             yield from self._loop(node)
         elif pieces := self.pieces.get(node):
             if node not in self.layouts:
-                value = self._value(pieces[0])
-                if pieces[0].computes and value.op is Ops.CONST:
+                main = max(pieces, key=lambda piece: points(piece.site.axes)) if node.op is Ops.CONCAT else pieces[0]
+                value = self._value(main)
+                if main.computes and value.op is Ops.CONST:
                     self.constants[node] = value
                     return
-                axes = [lone_atom(place) for place in pieces[0].source.at]
-                order = choose_order(value, axes, pieces[0].computes, self.target, self.fixed) if axes else None
+                axes = [lone_atom(place) for place in main.source.at]
+                order = choose_order(value, axes, main.computes, self.target, self.fixed) if axes else None
                 self.layouts[node] = self._new_layout(node, order)
             if node.op is Ops.PAD and not pieces[0].computes:
                 yield self._border(node)
