@@ -140,25 +140,29 @@ def _attention(ctx: UOp, y: UOp) -> Gradients:
     sources = y.src
     query, key, value = sources[:3]
     long = upper(query.shape[-2] * key.shape[-2]) > _MOST_WEIGHTS_KEPT
-    normalizer = operation.normalizer(sources)
-    seed = operation.by_group(ctx)
-    seed = seed * nodes.expand(normalizer, seed.shape)
-    drift = nodes.reduce(Ops.ADD, seed * operation.by_group(y), (len(seed.shape) - 1,))
+    normalizer, seed = operation.normalizer(sources), operation.by_group(ctx)
+    narrow = operation.operands is not y.dtype  # scaling the seed is less work, but 16 bits of it could underflow
+    seed = seed if narrow else seed * nodes.expand(normalizer, seed.shape)
+    drift = nodes.reduce(Ops.ADD, seed * operation.by_group(operation.rounded(y)), (len(seed.shape) - 1,))
 
     def weights(tag: str) -> UOp:
-        return operation.weights(nodes.stored(query, tag) if long else query, sources)
+        plain = operation.weights(operation.stored(query, tag) if long else query, sources)
+        return plain * nodes.expand(normalizer, plain.shape) if narrow else plain
 
     def of_scores(tag: str) -> UOp:
-        of_weights = matmul(nodes.stored(seed, tag if long else ""), matrix_transpose(operation.shared(value)))
+        of_weights = matmul(operation.stored(seed, tag if long else ""), matrix_transpose(operation.shared(value)))
         of_weights = operation.dropped(of_weights, sources) - nodes.expand(drift, of_weights.shape)
         return of_weights * nodes.expand(weights(tag), of_weights.shape)
 
     def summed(gradient: UOp, source: UOp, spread: UOp) -> UOp:
         return nodes.reshape(nodes.sum_to(gradient, spread.shape), source.shape)
 
-    of_query = matmul(of_scores("query"), operation.shared(key)) * operation.factor(query)
-    of_key = matmul(matrix_transpose(of_scores("key")), operation.by_group(query)) * operation.factor(query)
-    of_value = matmul(matrix_transpose(operation.dropped(weights("value"), sources)), nodes.stored(seed))
+    def turned(x: UOp) -> UOp:
+        return matrix_transpose(operation.rounded(x))
+
+    of_query = matmul(operation.rounded(of_scores("query")), operation.shared(key)) * operation.factor(query)
+    of_key = matmul(turned(of_scores("key")), operation.by_group(query)) * operation.factor(query)
+    of_value = matmul(turned(operation.dropped(weights("value"), sources)), operation.stored(seed))
     others: list[UOp | None] = [None] * (len(sources) - 3)
     if operation.masked and sources[3].dtype.is_float:
         others[0] = nodes.sum_to(nodes.reshape(of_scores("mask"), (*y.shape[:-1], key.shape[-2])), sources[3].shape)

@@ -21,7 +21,9 @@ from jitgrad.rewrite import Pass, PassManager, PatternMatcher, UPat, graph_rewri
 from jitgrad.rewrite.composites import lower_composites
 from jitgrad.rewrite.fma import fuse_multiply_add
 from jitgrad.rewrite.simplify import simplify
+from jitgrad.rewrite.widening import widen_late
 from jitgrad.schedule.algebra import closed_forms
+from jitgrad.schedule.chaining import chain_kernels
 from jitgrad.schedule.fusion import fuse_kernels
 from jitgrad.schedule.grouping import group_kernels
 from jitgrad.schedule.inplace import drop_copies, update_in_place
@@ -71,8 +73,8 @@ def _rangeify(graph: UOp, job: Job) -> Plan:
 
 
 def _group_kernels(plan: Plan, job: Job) -> Plan:
-    if not device_named(job.target.device).groups_kernels:
-        return plan
+    if not (device := device_named(job.target.device)).groups_kernels:
+        return chain_kernels(plan, lambda k: bool(device.propose_schedule(k, job.target, frozenset(), False).pipeline))
     one_core = replace(job, target=replace(job.target, cores=1))
     return group_kernels(plan, job.target, lambda inner: PLAN_PASSES.run(inner, one_core, bool(job.options.verify)))
 
@@ -148,6 +150,9 @@ FUNCTION_PASSES = PassManager(
     [
         Pass("decompose", "graph", fast_algorithms + lower_composites),
         Pass("simplify", "graph", simplify),
+        Pass(
+            "widen late", "graph", lambda graph, job: graph_rewrite(graph, widen_late) if job.target.is_gpu else graph
+        ),
         Pass("fuse multiply-adds", "graph", lambda graph, job: fuse_multiply_add(graph)),
         Pass("rangeify", "schedule", _rangeify),
         Pass("group kernels", "schedule", _group_kernels),

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from jitgrad.gpu.chain_schedule import propose_chain
+from jitgrad.gpu.contract_schedule import propose_contraction
 from jitgrad.gpu.sweep_schedule import SweepPlanner
 from jitgrad.ir import UOp
 from jitgrad.ir.target import Target
+from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.chain import Chain
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.plan import Kernel
 
 
 def propose_schedule(kernel: Kernel, target: Target, constants: frozenset[UOp], may_pack: bool = True) -> Schedule:
     """`constants` are the buffers whose packing costs nothing at each call."""
-    return SweepPlanner(kernel, target).schedule()
+    schedule = None
+    if contraction := Axes(kernel).contraction:
+        schedule = propose_contraction(kernel, contraction, target, constants, may_pack)
+    elif chain := Chain.find(kernel.body):
+        schedule = propose_chain(chain, target)
+    return schedule or SweepPlanner(kernel, target).schedule()

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import TRUE, index_of, lone_atom, node_of
 from jitgrad.ir.uop import sink
+from jitgrad.schedule.chain import Chain
 from jitgrad.schedule.contraction import Contraction
 from jitgrad.schedule.plan import Kernel, Plan, Step
 from jitgrad.schedule.ranges import extent_of, new_range, nodes_of, reindex, store
@@ -70,16 +71,16 @@ class Chainer:
                 if load.ranges == axes and memory in self.scores and (value := self._read(self.scores, load, keys)):
                     values[load] = value
                     scores.add(memory)
-                elif load.ranges == axes - {keys} and rows and not rows.reads.isdisjoint(scores):
-                    if value := self._read(self.statistics, load, keys):
-                        values[load] = value
-                        ranges = sorted(load.ranges, key=lambda axis: axis.arg)
-                        stores += [store(memory, index_of(load.src[1]), value, ranges)] * (memory not in statistics)
-                        statistics.add(memory)
+                of_ours = load.ranges == axes - {keys} and rows and not rows.reads.isdisjoint(scores)
+                if of_ours and (value := self._read(self.statistics, load, keys)):
+                    values[load] = value
+                    ranges = sorted(load.ranges, key=lambda axis: axis.arg)
+                    stores += [store(memory, index_of(load.src[1]), value, ranges)] * (memory not in statistics)
+                    statistics.add(memory)
             if not values:
                 break
             body = sink((*reindex(body, values).src, *stores))
-        if not scores or not any(nodes_of(node, Ops.EXP) for node in nodes_of(body, Ops.FOLD)):
+        if not scores or not (chain := Chain.find(body)) or not nodes_of(chain.weights, Ops.EXP):
             return None
         taken = (*(self.scores[memory] for memory in scores), *(self.statistics[memory] for memory in statistics))
         origins = last.origins.union(*(kernel.origins for kernel in taken))

@@ -12,11 +12,11 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import TRUE, ranges_of, upper
+from jitgrad.ir.affine import TRUE, ranges_of, terms_of, upper
 from jitgrad.ir.opcodes import ELEMENTWISE, MATHS, MOVEMENT
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
-from jitgrad.ir.uop import Origin
+from jitgrad.ir.uop import Origin, toposort
 from jitgrad.schedule.elements import Element
 from jitgrad.schedule.movement import INDEX_MAPS
 from jitgrad.schedule.ranges import TINY_EXTENT, estimate, is_tiny, points, ranges_over
@@ -33,6 +33,9 @@ HEAVY = 24
 MAX_NODES = 600
 """LLVM's time grows faster than a kernel's length from about here."""
 MAX_FOLDS = 12
+MAX_DIVISIONS = 8
+"""Reshapes that cut across each other nest divisions, which soon cost more than a copy."""
+_DIVISIONS = (Ops.IDIV, Ops.IMOD)
 SERIAL_POINTS = 1 << 16
 """Below this many elements, sharing a kernel out among threads gains too little to shape it for."""
 OP_COSTS = {
@@ -168,6 +171,8 @@ def reason_to_store(node: UOp, uses: Collection[Use], work: Work, target: Target
         return None  # tensor cores need its source
     if node.op is Ops.CONCAT and work.reduces:
         return "each part is written in its place"
+    if node.src and any(_divisions(use.element) > MAX_DIVISIONS for use in uses):
+        return "its reader's index has grown too tangled"
     if node.op is Ops.PAD and any(use.role is Role.OPERAND and evaluations(use) > size for use in uses):
         return "a contraction reads its padding many times"
     if node.op is Ops.REDUCE and not is_short(node):
@@ -176,7 +181,7 @@ def reason_to_store(node: UOp, uses: Collection[Use], work: Work, target: Target
         return None
     if work.contracts and _obstacle_to_contraction(uses, size):
         return "it finishes a contraction, which its reader cannot hold"
-    if node.op is Ops.REDUCE and any(use.role is Role.OPERAND or not use.site.takes_folds for use in uses):
+    if node.op is Ops.REDUCE and not all(map(_has_room_for_fold, uses)):
         return "its reader cannot hold a reduction"
     if cost and any(use.site.nodes > MAX_NODES for use in uses):
         return "its reader has grown too long"
@@ -193,6 +198,15 @@ def reason_to_store(node: UOp, uses: Collection[Use], work: Work, target: Target
     return None
 
 
+def _has_room_for_fold(use: Use) -> bool:
+    return use.site.takes_folds and use.site.folds < MAX_FOLDS and use.role is not Role.OPERAND
+
+
+def _divisions(element: Element) -> int:
+    atoms = [atom for place in element.at for product in terms_of(place) for atom in product if atom.op in _DIVISIONS]
+    return sum(node.op in _DIVISIONS for node in toposort(atoms)) if atoms else 0
+
+
 def _largest_below(node: UOp) -> int:
     """The size of the largest thing that a node is broadcast from, a few steps down."""
     frontier, sizes = {node}, [1]
@@ -206,8 +220,8 @@ def _largest_below(node: UOp) -> int:
 def _obstacle_to_reduction(uses: Collection[Use], size: int) -> str | None:
     if len({(use.site, use.element) for use in uses}) > 1:
         return "its readers disagree on how to index it"
-    element, site, *_ = next(iter(uses))
-    if not site.takes_folds or site.folds >= MAX_FOLDS or any(use.role is Role.OPERAND for use in uses):
+    element = next(iter(uses)).element
+    if not all(map(_has_room_for_fold, uses)):
         return "its reader cannot hold a reduction"
     if element.mask is not TRUE or points(element.ranges) > size:
         return "it is read through padding or more than once"

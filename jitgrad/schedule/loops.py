@@ -65,6 +65,38 @@ class Stage:
     across: UOp | None = None
 
 
+class Dots(Enum):
+    """Who multiplies a GPU block's matrices: each thread, or on tensor cores each warp or each four warps."""
+
+    THREAD = "thread"
+    WARP = "warp"
+    GROUP = "group"
+
+
+class Copies(Enum):
+    """The best way into shared memory that a kernel may use. An operand that does not suit it takes an earlier one."""
+
+    PLAIN = "plain"
+    """Through registers."""
+    ASYNC = "async"
+    BOXES = "boxes"
+    """By the copy engine."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """How a GPU runs a contraction, or a chain of two. Operands pass through `slots` buffers in shared memory.
+
+    A contraction's axes of one role are fused, and the counts of the innermost are those of the whole.
+    """
+
+    dots: Dots
+    copies: Copies
+    slots: int
+    blocks: int = 0
+    """If not 0, this many blocks take the tiles in turn, and copy for the next while they finish one."""
+
+
 @dataclass(frozen=True)
 class Schedule:
     """`loops` run from the outermost in. With `contract`, the two axes that have UPCAST pieces make a register tile."""
@@ -76,6 +108,7 @@ class Schedule:
     """Whether the THREAD loops run inside one task."""
     prefetch: bool = False
     """Whether to fetch the next panel of a contraction's right operand, or the next row, while working on this one."""
+    pipeline: Pipeline | None = None
     cycles: int = field(default=0, compare=False)
     """What its author expects the kernel to take on one core."""
 

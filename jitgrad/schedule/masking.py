@@ -55,6 +55,7 @@ _HIDDEN: dict[Ops, Callable[..., Any]] = {
     Ops.NOT: lambda a: not a if isinstance(a, bool) else None,
     Ops.ADD: _sum,
     Ops.SUB: lambda a, b: _sum(a),
+    Ops.CAST: lambda a: 0 if a == 0 else None,
     Ops.NEG: lambda a: 0 if a == 0 else None,
     Ops.MUL: _product,
     Ops.FMA: lambda a, b, c: _sum(_product(a, b), c),
@@ -62,6 +63,15 @@ _HIDDEN: dict[Ops, Callable[..., Any]] = {
     Ops.EXP: lambda a: 0 if a == -math.inf else None,
 }
 """An operation's value in the hidden part, given its sources' there. None is an unknown value."""
+
+
+def vanishes_without(value: UOp, condition: UOp) -> bool:
+    """Whether a value is zero wherever a condition fails."""
+    values: dict[UOp, Any] = {condition: False}
+    for node in value.toposort():
+        if node.op is Ops.CONST or node.op in _HIDDEN:
+            values[node] = node.arg if node.op is Ops.CONST else _HIDDEN[node.op](*map(values.get, node.src))
+    return bool(values.get(value) == 0)
 
 
 def _hidden_values(kernel: Kernel, axis: UOp, live: Live, known: Mapping[UOp, tuple[Any, Index]]) -> dict[UOp, Any]:

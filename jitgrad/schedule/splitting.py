@@ -10,6 +10,7 @@ from jitgrad.ir.affine import ceil_div, index_of, minimum, node_of, upper
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
+from jitgrad.schedule.chain import Chain
 from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load
 from jitgrad.schedule.cost import SERIAL_POINTS
 from jitgrad.schedule.plan import Kernel, Plan, Step, arguments_of, varies_by_block
@@ -59,7 +60,7 @@ def split_reductions(plan: Plan, target: Target) -> Plan:
 
 
 def _split(step: Step, plan: Plan, target: Target) -> Iterator[Step]:
-    if isinstance(step, Kernel):
+    if isinstance(step, Kernel) and not (target.is_gpu and Chain.find(step.body)):
         axes = list(step.body.src[0].bound_ranges)
         for node in step.body.toposort(lambda node: node.op is not Ops.FOLD):
             if node.op is Ops.FOLD and node.ranges == set(axes) and (parts := _parts_wanted(node, axes, target)) > 1:
@@ -78,9 +79,18 @@ def blocks_wanted(node: UOp, kept: Sequence[UOp], reduced: Sequence[UOp], target
     return min(-(-BLOCKS_PER_CORE * target.cores // blocks), share // (SERIAL_POINTS // 8), points(reduced) // 8)
 
 
+def _shares_of_depth(node: UOp, axes: list[UOp], target: Target) -> int:
+    """A skinny product on a GPU: enough parts to give each multiprocessor a tile of 64 by 64, or two."""
+    depth = points(node.bound_ranges)
+    parts = min(2 * target.cores // max(-(-points(axes) // 64**2), 1), 8 * depth // LONG_CONTRACTION)
+    return parts if parts > 3 and depth >= LONG_CONTRACTION else 1
+
+
 def _parts_wanted(node: UOp, axes: list[UOp], target: Target) -> int:
     """More than one if the result has too few elements to give each thread tasks of its own."""
-    if target.is_gpu and not Contraction.find(node, axes):
+    if target.is_gpu and Contraction.find(node, axes):
+        return _shares_of_depth(node, axes, target)
+    if target.is_gpu:
         return blocks_wanted(node, axes, node.bound_ranges, target)
     work = max(points(inner.src[0].ranges) for inner in nodes_of(node, Ops.FOLD))
     vector = target.vector_bytes // node.src[0].dtype.itemsize

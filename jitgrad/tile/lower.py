@@ -4,22 +4,27 @@ from __future__ import annotations
 
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import ceil_div, divide, index_of, upper
+from jitgrad.ir.instructions import CopyBox, StoreBox
 from jitgrad.ir.payloads import Index, Variable
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.schedule.loops import Kind, Schedule
 from jitgrad.schedule.plan import arguments_of
 from jitgrad.schedule.ranges import extent_of, nodes_of
+from jitgrad.tile.attention import PipelinedChain
 from jitgrad.tile.builder import Builder, State
 from jitgrad.tile.contract import Contract
+from jitgrad.tile.pipelined import PipelinedContract
 from jitgrad.tile.sweeps import Sweeps
 from jitgrad.tile.walk import Block
 
 
 def lower_kernel(body: UOp, schedule: Schedule) -> TileKernel:
+    if schedule.pipeline:
+        return _lower_pipeline(body, schedule)
     counts = {axis: ceil_div(extent_of(axis), schedule.block(axis)) for axis in schedule.axes(Kind.THREAD)}
     tasks = element_count(tuple(counts.values()))
-    task = UOp(Ops.VARIABLE, dtypes.int64, (), Variable("task", (), (0, min(max(upper(tasks) - 1, 0), 2**48))))
+    task = _task_below(tasks)
     builder = Builder(task, schedule.threads)
 
     def run_task(rest: Index, _: State) -> State:
@@ -37,6 +42,21 @@ def lower_kernel(body: UOp, schedule: Schedule) -> TileKernel:
         run_task(index_of(task), ())
     arguments = tuple(arguments_of(body))
     return TileKernel(kernel_name(body, schedule), arguments, task, tasks, builder.finish(), schedule.threads)
+
+
+def _task_below(tasks: Index) -> UOp:
+    return UOp(Ops.VARIABLE, dtypes.int64, (), Variable("task", (), (0, min(max(upper(tasks) - 1, 0), 2**48))))
+
+
+def _lower_pipeline(body: UOp, schedule: Schedule) -> TileKernel:
+    family = PipelinedContract(body, schedule) if schedule.contract else PipelinedChain(body, schedule)
+    task = _task_below(family.tasks)
+    builder = Builder(task, schedule.threads)
+    family.lower(builder, index_of(task))
+    name, arguments, tiles = kernel_name(body, schedule), tuple(arguments_of(body)), builder.finish()
+    records = (node.arg for node in nodes_of(tiles, Ops.INSTRUCTION))
+    maps = dict.fromkeys(record.map for record in records if isinstance(record, CopyBox | StoreBox))
+    return TileKernel(name, arguments, task, family.tasks, tiles, schedule.threads, tuple(maps))
 
 
 def loop_counts(schedule: Schedule) -> list[tuple[Kind, str]]:

@@ -92,12 +92,16 @@ class Units:
     def _read_late(self, queue: Queue, memory: CheckedMemory, places: Array) -> Array:
         values = memory.load(places, _ALWAYS)
 
+        def note() -> None:
+            self._note(memory, places, writes=False)
+            self.traffic[memory].readers[places] = Traffic.SEVERAL  # no one thread speaks for a warpgroup
+
         def finish() -> None:
             if memory.load(places, _ALWAYS).tobytes() != values.tobytes():
                 raise CompilerError(f"{memory.name} is written while {queue.value} still read it")
-            self._note(memory, places, writes=False)
+            note()
 
-        self._note(memory, places, writes=False)
+        note()
         self.open[queue].append(finish)
         return values
 

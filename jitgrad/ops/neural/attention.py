@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.payloads import Composite, Shape
 from jitgrad.ir.shapes import with_extent
 from jitgrad.ops import nodes
@@ -32,10 +32,20 @@ class Attention(Composite):
     group: int
     """How many query heads share one head of keys and values."""
     dropout: float
+    operands: DType
+    """The dtype that the user gave. The operands of every product are rounded to it, as tensor cores need."""
 
     def decompose(self, *sources: UOp) -> UOp:
-        totals = matmul(self.dropped(self.weights(sources[0], sources), sources), self.shared(sources[2]))
+        weights = self.dropped(self.weights(sources[0], sources), sources)
+        totals = matmul(self.rounded(weights), self.shared(sources[2]))
         return nodes.reshape(totals * nodes.expand(self.normalizer(sources), totals.shape), self.shape)
+
+    def rounded(self, x: UOp) -> UOp:
+        return x.cast(self.operands).cast(x.dtype)
+
+    def stored(self, x: UOp, tag: str = "") -> UOp:
+        """An operand, kept in memory. See `nodes.stored`."""
+        return nodes.stored(x.cast(self.operands), tag).cast(x.dtype)
 
     def factor(self, query: UOp) -> UOp | float:
         return rsqrt(nodes.extent_value(query.shape[-1], query.dtype)) if self.scale is None else self.scale
@@ -132,4 +142,5 @@ def scaled_dot_product_attention(
             raise ValueError(f"{_NAME}: dropout needs a random key and counter")
         sources += draw
     factor = None if scale is None else as_float(_NAME, "scale", scale)
-    return nodes.composite(Attention(shape, factor, bool(is_causal), attn_mask is not None, group, chance), *sources)
+    operation = Attention(shape, factor, bool(is_causal), attn_mask is not None, group, chance, sources[0].dtype)
+    return nodes.composite(operation, *sources)

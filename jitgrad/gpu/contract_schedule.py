@@ -1,0 +1,282 @@
+"""A GPU's schedule for a contraction: its units, the block's tile, the pipeline, and what is packed ahead."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jitgrad.ir import Ops, UOp
+from jitgrad.ir.affine import upper
+from jitgrad.ir.blocks import register_limit
+from jitgrad.ir.instructions import CHUNK_BYTES, DOT_DEPTH, GROUP
+from jitgrad.ir.target import Target
+from jitgrad.ir.tiles import WARP
+from jitgrad.schedule.contraction import Contraction, main_load
+from jitgrad.schedule.legality import MAX_RUN
+from jitgrad.schedule.loops import Copies, Dots, Kind, Loop, Pipeline, Place, Schedule, Stage
+from jitgrad.schedule.matrices import Matrices, lies_along, map_axes, narrowed, run_length, suit_tensor_cores
+from jitgrad.schedule.plan import Kernel
+from jitgrad.schedule.ranges import distance, estimate, extent_of, nodes_of, points
+from jitgrad.tile.dots import DOTS
+from jitgrad.tile.sheets import PADDING, WIDEST_PANEL
+
+AMPERE = 80
+"""The capability that brought asynchronous copies, and the tensor cores' instruction for bfloat16."""
+SMALLEST_SIDE = 16
+LEAST_FILL = 1 / 16
+"""A product that fills less of the smallest tile runs as a plain reduction."""
+PACKING_REUSE = 512
+"""An operand that threads would have to stage is packed ahead if each element meets this many of the other's."""
+MOST_SLOTS = 8
+SPARE_REGISTERS = 56
+"""For addresses, masks and the operands in use."""
+
+# A multiprocessor's rates, for each cycle.
+MULTIPLY_ADDS = {Dots.THREAD: 128, Dots.WARP: 1024, Dots.GROUP: 2048}
+SHARED_BYTES = 128
+CACHE_BYTES = 48
+# And its delays, in cycles.
+MEMORY_LATENCY = 800
+STEP_CYCLES = 80
+GROUP_START_CYCLES = 1000
+"""To fetch the tensor maps, and to fill and drain the deeper pipeline."""
+
+
+class Tiling(NamedTuple):
+    """A block's `height` by `width` sums over `down` by `across` threads, `shares` times over; `depth` steps a slot."""
+
+    dots: Dots
+    height: int
+    width: int
+    depth: int
+    down: int
+    across: int
+    shares: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.down * self.across * self.shares
+
+    @property
+    def sums(self) -> int:
+        """Of each thread."""
+        return self.height * self.width // (self.down * self.across)
+
+    @property
+    def lag(self) -> int:
+        return int(self.dots is Dots.GROUP)
+
+    def pieces(self, rows: UOp, columns: UOp) -> list[Loop]:
+        lanes = DOTS[self.dots].lanes
+        return [
+            Loop(rows, Kind.LOCAL, self.down),
+            Loop(columns, Kind.LOCAL, self.across),
+            Loop(rows, Kind.UPCAST, self.height // self.down),
+            Loop(columns, Kind.UPCAST, self.width // (self.across * lanes)),
+            Loop(columns, Kind.VECTOR, lanes),
+        ]
+
+
+def _thread_tilings() -> Iterator[Tiling]:
+    sides = (16, 32, 64, 128)
+    for height, width, (rows, columns) in itertools.product(sides, sides, ((2, 4), (4, 4), (8, 4), (8, 8))):
+        down, across = height // rows, width // columns
+        if WARP <= down * across <= 256:
+            shares = 256 // (down * across)
+            depth = max(16, shares * (8 if rows * columns > 32 else 16))
+            yield Tiling(Dots.THREAD, height, width, depth, down, across, shares)
+    yield from (Tiling(Dots.THREAD, 128, width, 16, 16, 16) for width in (192, 256))
+    yield Tiling(Dots.THREAD, 32, 32, 16, 8, 8)  # for batches of small matrices
+
+
+def _warp_tilings() -> Iterator[Tiling]:
+    for (rows, columns), down, across in itertools.product(
+        ((16, 16), (16, 32), (32, 32), (64, 32), (64, 64)), (1, 2, 4), (1, 2, 4)
+    ):
+        shares = max(4 // (down * across), 1)
+        for depth in {32 * shares, 64 * shares} if down * across <= 8 else ():
+            yield Tiling(Dots.WARP, rows * down, columns * across, depth, 8 * down, 4 * across, shares)
+
+
+def _group_tilings() -> Iterator[Tiling]:
+    for height, width in itertools.product((64, 128), range(32, 257, 32)):
+        yield Tiling(Dots.GROUP, height, width, 4 * DOT_DEPTH, height // 2, GROUP // WARP)
+
+
+TILINGS = {Dots.THREAD: [*_thread_tilings()], Dots.WARP: [*_warp_tilings()], Dots.GROUP: [*_group_tilings()]}
+
+
+def units_for(operands: list[UOp], target: Target) -> list[Dots]:
+    """The units that can multiply these operands, the most powerful last."""
+    if target.capability < AMPERE or not suit_tensor_cores(operands):
+        return [Dots.THREAD]
+    return [Dots.WARP, Dots.GROUP] if target.name == "sm_90a" else [Dots.WARP]
+
+
+def copies_for(dots: Dots, target: Target) -> Copies:
+    return Copies.BOXES if dots is Dots.GROUP else Copies.ASYNC if target.capability >= AMPERE else Copies.PLAIN
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """How an operand reaches shared memory: in accesses of `run` elements, and `direct` if not through registers."""
+
+    itemsize: int
+    run: int
+    direct: bool
+    boxed: bool
+    packing: Stage | None = None
+
+
+class Choice(NamedTuple):
+    cycles: float
+    tiling: Tiling
+    slots: int
+    blocks: int
+    outgoing: int
+    """The columns of the result that the copy engine takes at a time, if it does."""
+
+
+class PipelinePlanner:
+    def __init__(
+        self, kernel: Kernel, contraction: Contraction, target: Target, constants: frozenset[UOp], may_pack: bool
+    ) -> None:
+        self.contraction, self.target, self.constants, self.may_pack = contraction, target, constants, may_pack
+        self.store = kernel.body.src[0]
+        stored = sorted(self.store.bound_ranges, key=lambda axis: -distance(self.store, axis))
+        own = [axis for axis in stored if any(axis in contraction.own_axes(each) for each in contraction.operands)]
+        right = contraction.operand_along(own[-1])
+        self.operands = contraction.other(right), right
+        self.roles = [[axis for axis in own if axis in each.ranges] for each in self.operands]
+        source = main_load(max(self.operands, key=lambda each: points(each.ranges)))
+        self.reduced = sorted(contraction.reduced, key=lambda axis: -distance(source, axis) if source else 0)
+        self.stored = [*(axis for axis in stored if axis not in own), *self.roles[0], *self.roles[1]]
+        self.matrices = found = Matrices.of(kernel.body, self.stored + self.reduced, own[-1])
+        self.sizes = [max(points([axis]), 1) for axis in (found.rows, found.columns, found.depth)]
+        self.units = units_for(list(self.operands), target)
+        self.sources = [self._source(side) for side in (0, 1)]
+        (store, *others) = found.body.src
+        whole = extent_of(found.columns) % (CHUNK_BYTES // 2) == 0 and store.src[0].dtype.itemsize == 2
+        self.boxes_out = whole and not others and map_axes(store, found.columns, found.rows) is not None
+
+    @property
+    def is_worthwhile(self) -> bool:
+        rows, columns, depth = (min(size / SMALLEST_SIDE, 1) for size in self.sizes)
+        return rows * columns * depth >= LEAST_FILL
+
+    def _source(self, side: int) -> _Operand:
+        found, on_cores = self.matrices, self.units != [Dots.THREAD]
+        own, value = (found.rows, found.columns)[side], found.operands[side]
+        value = narrowed(value) if on_cores else value
+        along, itemsize = lies_along(value, found.depth, own), value.dtype.itemsize
+        run = run_length(value, along) if on_cores or along is own else 1
+        direct = value.op is Ops.LOAD and run * itemsize >= 4 and self.target.capability >= AMPERE
+        if not (direct and (run * itemsize == CHUNK_BYTES or not on_cores)) and (
+            stage := self._packing(side, on_cores)
+        ):
+            return _Operand(itemsize, stage.width or 1, self.target.capability >= AMPERE, on_cores, stage)
+        boxed = map_axes(value, along, own if along is found.depth else found.depth) is not None
+        return _Operand(itemsize, run, direct, boxed)
+
+    def _packing(self, side: int, on_cores: bool) -> Stage | None:
+        """Rows along the reduction, in whole chunks. A convolution's windows are not packed: they overlap."""
+        value = narrowed(self.operands[side]) if on_cores else self.operands[side]
+        memories, along, width = nodes_of(value, Ops.MEMORY), self.reduced[-1], CHUNK_BYTES // value.dtype.itemsize
+        pays = self.constants.issuperset(memories) or self.sizes[1 - side] >= PACKING_REUSE
+        overlaps = points(value.ranges) > 2 * max((estimate(memory.arg.size) for memory in memories), default=0)
+        if not self.may_pack or not pays or overlaps or any(axis.src[0].ranges for axis in value.ranges):
+            return None
+        if not on_cores:
+            return None if value.op is Ops.LOAD else Stage(value, Place.PROGRAM, along)
+        even = len(self.reduced) == 1 or extent_of(along) % width == 0
+        return Stage(value, Place.PROGRAM, along, width) if even else None
+
+    def _keeps_sums(self, tiling: Tiling) -> bool:
+        long = upper(extent_of(self.matrices.depth)) > MAX_RUN and self.contraction.fold.dtype.is_float
+        return tiling.shares > 1 or (long and tiling.dots is Dots.THREAD)
+
+    def _step_cycles(self, tiling: Tiling) -> float:
+        """What bounds a step: the units, shared memory, or the way from the second cache."""
+        dots, height, width, depth, down, across, _ = tiling
+        itemsize, sides = self.sources[0].itemsize, (height, width)
+        if dots is Dots.THREAD:  # a pair of threads shares each read
+            read = height * across + width * down
+            busy = (height * width + read / 4) * depth / MULTIPLY_ADDS[dots] * max(itemsize // 4, 1)
+            read //= 2
+        else:
+            busy = height * width * depth / MULTIPLY_ADDS[dots]
+            read = height * across // 4 + width * down // (32 if dots is Dots.GROUP else 8)
+        copies = sum(
+            0 if each.boxed and dots is Dots.GROUP else side * depth / (each.run * WARP) * (1 if each.direct else 3)
+            for side, each in zip(sides, self.sources, strict=True)
+        )
+        fetched = sum(map(min, sides, self.sizes)) * min(depth, self.sizes[2]) * itemsize
+        return max(busy + copies, read * depth * itemsize / SHARED_BYTES + copies, fetched / CACHE_BYTES)
+
+    def choice(self, tiling: Tiling) -> Choice | None:
+        """The pipeline that suits a tiling, and the cycles that the kernel would take. None if it does not fit."""
+        target, (dots, height, width, depth, *_), sources = self.target, tiling, self.sources
+        words = max(self.contraction.fold.dtype.itemsize // 4, 1)
+        held = sum(side * depth for side, each in zip((height, width), sources, strict=True) if not each.direct)
+        registers = (tiling.sums + held // tiling.threads) * words + SPARE_REGISTERS
+        down, across, steps = (-(-size // side) for size, side in zip(self.sizes, (height, width, depth), strict=True))
+        tiles = points(self.matrices.batch) * down * across
+        turns = -(-tiles // target.cores)
+        boxed = dots is Dots.GROUP and all(each.boxed for each in sources)
+        outgoing = 0
+        if dots is Dots.GROUP and self.boxes_out:
+            outgoing = width if width <= 2 * WIDEST_PANEL else 2 * WIDEST_PANEL if width % WIDEST_PANEL == 0 else 96
+        padded = width + (-width % WIDEST_PANEL if dots is Dots.GROUP else 2 * PADDING * (dots is Dots.THREAD))
+        slot_bytes = (height + padded) * depth * sources[0].itemsize
+        fixed = (
+            height * (2 * outgoing + (width + PADDING) * tiling.shares * 4 * words * self._keeps_sums(tiling)) + 2048
+        )
+        fewest = 2 + tiling.lag
+        if registers > register_limit(tiling.threads, target) or fixed + fewest * slot_bytes > target.max_scratch_bytes:
+            return None
+        by_bytes = target.max_scratch_bytes // (fixed + (fewest + 1) * slot_bytes)
+        resident = (
+            1 if boxed else max(min(turns, target.registers_per_core // (registers * tiling.threads), by_bytes), 1)
+        )
+        slots = min((target.max_scratch_bytes // resident - fixed) // slot_bytes, MOST_SLOTS)
+        slots = max(min(slots, steps * (turns if boxed else 1) + tiling.lag) if not held else 0, fewest)
+        work = self._step_cycles(tiling)
+        delay = max(STEP_CYCLES * (1 - tiling.lag) + work, MEMORY_LATENCY / (1 if held else slots - tiling.lag - 1))
+        ending = height * width * (1 + tiling.shares) / SHARED_BYTES * 4
+        alone = steps * delay + ending + MEMORY_LATENCY * (not boxed)
+        cycles = max(turns * (steps * work + ending), -(-turns // resident) * alone)
+        cycles += (MEMORY_LATENCY + GROUP_START_CYCLES) * boxed
+        return Choice(cycles, tiling, slots, target.cores * boxed, outgoing)
+
+    def best(self) -> Choice | None:
+        choices = (self.choice(tiling) for dots in self.units for tiling in TILINGS[dots])
+        return min(filter(None, choices), key=lambda choice: choice.cycles, default=None)
+
+    def schedule(self, choice: Choice) -> Schedule:
+        tiling, depth = choice.tiling, self.reduced[-1]
+        pieces = tiling.pieces(self.roles[0][-1], self.roles[1][-1])
+        loops = (
+            *(Loop(axis, Kind.THREAD) for axis in self.stored),
+            *pieces[:2],
+            *(Loop(axis, Kind.REDUCE) for axis in self.reduced),
+            Loop(depth, Kind.GROUP, tiling.shares),
+            Loop(depth, Kind.REDUCE, tiling.depth // tiling.shares),
+            *pieces[2:],
+        )
+        stages = [each.packing for each in self.sources if each.packing]
+        if self._keeps_sums(tiling):
+            stages.append(Stage(self.contraction.fold, Place.BLOCK, self.roles[1][-1]))
+        elif choice.outgoing:
+            stages.append(Stage(self.store.src[2], Place.BLOCK, self.roles[1][-1], choice.outgoing))
+        pipeline = Pipeline(tiling.dots, copies_for(tiling.dots, self.target), choice.slots, choice.blocks)
+        return Schedule(loops, tuple(stages), contract=True, pipeline=pipeline, cycles=int(choice.cycles))
+
+
+def propose_contraction(
+    kernel: Kernel, contraction: Contraction, target: Target, constants: frozenset[UOp], may_pack: bool
+) -> Schedule | None:
+    """None if the kernel is better run as a plain reduction."""
+    planner = PipelinePlanner(kernel, contraction, target, constants, may_pack)
+    return planner.schedule(choice) if planner.is_worthwhile and (choice := planner.best()) else None

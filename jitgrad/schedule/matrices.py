@@ -1,0 +1,128 @@
+"""A contraction as a batch of matrix products, and what a GPU's copying instructions can make of each matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir.affine import TRUE, coefficient_of, divide, index_of, node_of, ranges_of, terms_of, upper
+from jitgrad.ir.instructions import CHUNK_BYTES
+from jitgrad.ir.payloads import Index, TensorMap
+from jitgrad.ir.shapes import element_count
+from jitgrad.schedule.contraction import Contraction, main_load
+from jitgrad.schedule.ranges import extent_of, new_range, reindex, stride_of
+from jitgrad.schedule.reshaping import unused_numbers
+
+MAX_MAP_RANK = 5
+MAX_MAP_COUNT = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A kernel with one range for the rows, one for the columns and one for the depth of its contraction."""
+
+    body: UOp
+    contraction: Contraction
+    batch: tuple[UOp, ...]
+    rows: UOp
+    columns: UOp
+    depth: UOp
+
+    @staticmethod
+    def of(body: UOp, order: Sequence[UOp], column: UOp) -> Matrices:
+        """The axes of each role are fused in `order`, outermost first. `column` is one of the columns' axes."""
+        found = Contraction.find(body, body.src[0].bound_ranges)
+        assert found is not None
+        right = found.operand_along(column)
+        fused = []
+        for role in (found.own_axes(found.other(right)), found.own_axes(right), found.reduced):
+            body, axis = _fuse(body, [axis for axis in order if axis in role])
+            fused.append(axis)
+        stored = body.src[0].bound_ranges
+        found = Contraction.find(body, stored)
+        assert found is not None
+        return Matrices(body, found, tuple(axis for axis in stored if axis not in fused), *fused)
+
+    @property
+    def operands(self) -> tuple[UOp, UOp]:
+        """The left one varies along the rows, and the right one along the columns."""
+        return self.contraction.operand_along(self.rows), self.contraction.operand_along(self.columns)
+
+
+def _fuse(body: UOp, axes: Sequence[UOp]) -> tuple[UOp, UOp]:
+    if len(axes) == 1:
+        return body, axes[0]
+    fused = new_range(next(unused_numbers(body)), element_count(tuple(map(extent_of, axes))))
+    rest, values = index_of(fused), {}
+    for axis in reversed(axes):
+        rest, digit = (0, rest) if axis is axes[0] else divide(rest, extent_of(axis))
+        values[axis] = node_of(digit)
+    return reindex(body, values, dict.fromkeys(axes, ()) | {axes[0]: (fused,)}), fused
+
+
+def narrowed(operand: UOp) -> UOp:
+    """The 16-bit value that an operand widens, or else the operand."""
+    widens = operand.op is Ops.CAST and operand.dtype is dtypes.float32 and operand.src[0].dtype in dtypes.HALVES
+    return operand.src[0] if widens else operand
+
+
+def suit_tensor_cores(operands: Sequence[UOp]) -> bool:
+    kinds = {narrowed(operand).dtype for operand in operands}
+    return len(kinds) == 1 and kinds <= set(dtypes.HALVES) and operands[0].dtype is dtypes.float32
+
+
+def run_length(value: UOp, axis: UOp) -> int:
+    """How many steps of an axis the value's main load can take as one aligned access, under one mask."""
+    source = main_load(value)
+    width = CHUNK_BYTES // max(source.dtype.itemsize, value.dtype.itemsize) if source else 1
+    while source and width > 1:
+        lane, run = new_range(-1, width), new_range(-2, (extent_of(axis) + width - 1) // width)
+        moved = reindex(source, {axis: node_of(index_of(run) * width + index_of(lane))})
+        together = moved.op is Ops.LOAD and stride_of(moved, lane) == 1 and lane not in moved.src[2].ranges
+        if together and _is_multiple(index_of(moved.src[1]) - index_of(lane), width):
+            break
+        width //= 2
+    return width
+
+
+def _is_multiple(index: Index, width: int) -> bool:
+    return all(coefficient % width == 0 for coefficient in terms_of(index).values())
+
+
+def lies_along(value: UOp, first: UOp, second: UOp) -> UOp:
+    """The axis along which the value's main load moves least, from a first step to a second."""
+    source = main_load(value)
+
+    def step(axis: UOp) -> int:
+        if source is None or axis not in source.src[1].ranges:
+            return 2**62
+        moved = index_of(reindex(source.src[1], {axis: node_of(1)})) - index_of(
+            reindex(source.src[1], {axis: node_of(0)})
+        )
+        return abs(moved) if isinstance(moved, int) else 2**61
+
+    return min((first, second), key=step)
+
+
+def map_axes(access: UOp, along: UOp, across: UOp) -> list[UOp] | None:
+    """The axes of a tensor map for a LOAD or STORE, innermost first; None if the copy engine cannot follow it."""
+    if access.op not in (Ops.LOAD, Ops.STORE) or access.src[2 if access.op is Ops.LOAD else 3] is not TRUE:
+        return None
+    index, unit = index_of(access.src[1]), CHUNK_BYTES // access.src[0].dtype.itemsize
+    axes = [along, across, *sorted(ranges_of([index]) - {along, across}, key=lambda axis: axis.arg)]
+    strides = [stride_of(access, axis) for axis in axes]
+    if len(axes) > MAX_MAP_RANK or strides[0] != 1 or not _is_multiple(index - index_of(along), unit):
+        return None
+    if any(node.op in (Ops.LOAD, Ops.SIZE) for node in access.src[1].toposort()):
+        return None
+    fixed = all(isinstance(count, int) and 0 < count <= MAX_MAP_COUNT for count in (*strides, *map(extent_of, axes)))
+    return axes if fixed else None
+
+
+def tensor_map(access: UOp, axes: Sequence[UOp], width: int, lines: int) -> TensorMap:
+    """For boxes of `lines` by `width` elements, each line of which is one span of the swizzle."""
+    memory, index = access.src[0], index_of(access.src[1])
+    start, extents = terms_of(index).get((), 0), tuple(upper(extent_of(axis)) for axis in axes)
+    strides, box = tuple(upper(coefficient_of(index, axis)) for axis in axes), (width, lines, *(1,) * (len(axes) - 2))
+    return TensorMap(memory, start, extents, strides, box, width * memory.dtype.itemsize)

@@ -1,0 +1,193 @@
+"""The Contract family on a GPU: a block's threads share a matrix of sums, fed through shared memory.
+
+start the copies for the first few steps
+for each of the block's tiles:
+    for each run of steps:
+        for each step:
+            multiply what one slot holds, and start the copies for a later step
+        add the sums to those in shared memory, if they are staged
+    run the epilogue
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jitgrad.ir import Ops, UOp
+from jitgrad.ir.affine import ceil_div, divide, maximum, minimum, node_of, nonnegative, upper
+from jitgrad.ir.instructions import Await, Commit, Publish, Queue, StoreBox
+from jitgrad.ir.payloads import Index
+from jitgrad.ir.shapes import element_count
+from jitgrad.schedule.legality import MAX_RUN
+from jitgrad.schedule.loops import Dots, Kind, Schedule
+from jitgrad.schedule.matrices import Matrices, map_axes, tensor_map
+from jitgrad.schedule.ranges import extent_of
+from jitgrad.tile.builder import Builder, State, positions, reduce
+from jitgrad.tile.dots import DOTS, Dot
+from jitgrad.tile.feeds import Corner, Feed, Ring
+from jitgrad.tile.scope import Scope
+from jitgrad.tile.sheets import WIDEST_PANEL, Layout, Sheet, Spread
+from jitgrad.tile.walk import Binding
+
+BAND = 8
+"""Blocks that run together take this many rows of tiles, so that the second cache holds what they share."""
+
+
+def in_bands(number: Index, down: Index, across: Index) -> tuple[Index, Index]:
+    """The row and column of the tile with this number, going down each column of a band before the next."""
+    if upper(down) <= BAND or across == 1:
+        column, row = divide(number, down)
+        return row, column
+    band, rest = divide(number, BAND * across)
+    column, row = divide(rest, BAND if down % BAND == 0 else maximum(minimum(BAND, down - band * BAND), 1))
+    return band * BAND + row, column
+
+
+def bound_batch(builder: Builder, axes: Sequence[UOp], number: Index) -> Scope:
+    scope = Scope(builder)
+    for axis in reversed(axes):
+        number, digit = (0, number) if axis is axes[0] else divide(number, extent_of(axis))
+        scope = scope.bind(axis, Binding(digit, digit))
+    return scope
+
+
+def dot_for(builder: Builder, schedule: Schedule, rows: UOp, columns: UOp) -> Dot:
+    assert schedule.pipeline is not None
+    sizes, threads = map(schedule.block, (rows, columns)), (schedule.count(a, Kind.LOCAL) for a in (rows, columns))
+    return DOTS[schedule.pipeline.dots](builder, *sizes, *threads)
+
+
+def feed_for(dot: Dot, schedule: Schedule, operand: UOp, sizes: dict[UOp, int], slots: int) -> Feed:
+    """`sizes` are the block's along the operand's own axis, and then along the reduction."""
+    assert schedule.pipeline is not None
+    own, depth = sizes
+    value, along = dot.staging(operand, own, depth)
+    across, length = (depth if along is own else own), sizes[along]
+    if dot.by_groups and length > WIDEST_PANEL and along is own:  # the copy engine is fastest on whole lines of banks
+        length += -length % WIDEST_PANEL
+    sheet = Sheet.new(dot.builder, value, dot.layout(sizes[across], length), slots)
+    return Feed(value, along, across, replace(sheet, turned=along is own), schedule.pipeline.copies)
+
+
+class PipelinedContract:
+    def __init__(self, body: UOp, schedule: Schedule) -> None:
+        assert schedule.pipeline is not None
+        self.schedule, self.pipeline = schedule, schedule.pipeline
+        self.pieces = *schedule.axes(Kind.UPCAST), schedule.axes(Kind.REDUCE)[-1]
+        """The axes that carry the counts of the rows, the columns and the depth: the innermost of each."""
+        self.matrices = found = Matrices.of(body, schedule.axes(Kind.THREAD, Kind.REDUCE), self.pieces[1])
+        self.sizes = dict(zip((found.rows, found.columns, found.depth), map(schedule.block, self.pieces), strict=True))
+        self.shares = schedule.count(self.pieces[2], Kind.GROUP)
+        self.counts = [ceil_div(extent_of(axis), self.sizes[axis]) for axis in (found.rows, found.columns)]
+        self.tiles = element_count((*map(extent_of, found.batch), *self.counts))
+        self.tasks = minimum(self.tiles, self.pipeline.blocks) if self.pipeline.blocks else self.tiles
+        staged = {stage.value.op is Ops.FOLD: stage for stage in schedule.stages}
+        self.keeps_sums, self.outgoing = True in staged, staged.get(False)
+
+    def lower(self, builder: Builder, task: Index) -> None:
+        found, self.builder = self.matrices, builder
+        self.dot = dot_for(builder, self.schedule, *self.pieces[:2])
+        sizes = ({axis: self.sizes[axis] for axis in (own, found.depth)} for own in (found.rows, found.columns))
+        pairs = zip(found.operands, sizes, strict=True)
+        self.feeds = [feed_for(self.dot, self.schedule, *pair, self.pipeline.slots) for pair in pairs]
+        turns = 1 if self.tasks == self.tiles else ceil_div(self.tiles - task, upper(self.tasks))
+        steps = ceil_div(self._corner(task).scope.index(extent_of(found.depth)), self.sizes[found.depth])
+
+        def corner_of(number: Index) -> Corner:
+            turn, step = (0, number) if turns == 1 else divide(number, steps)
+            corner = self._corner(task + turn * self.tasks)
+            origins = {**corner.origins, found.depth: step * self.sizes[found.depth]}
+            return Corner(corner.scope, origins, nonnegative(turns * steps - 1 - number))
+
+        def one_tile(turn: Index, _: State) -> State:
+            self._tile(self._corner(task + turn * self.tasks), turn * steps, steps)
+            return ()
+
+        self.ring = Ring(builder, self.feeds, corner_of, self.pipeline.slots, int(self.dot.by_groups))
+        self.ring.start(self.dot.by_groups)
+        builder.loop(0, turns, one_tile)
+        self.ring.finish()
+        if self.outgoing:
+            builder.issue(Await(queue=Queue.STORES, pending=0))
+
+    def _corner(self, tile: Index) -> Corner:
+        found = self.matrices
+        batch, tile = divide(tile, element_count(tuple(self.counts))) if found.batch else (0, tile)
+        places = zip((found.rows, found.columns), in_bands(tile, *self.counts), strict=True)
+        return Corner(bound_batch(self.builder, found.batch, batch), {a: at * self.sizes[a] for a, at in places})
+
+    def _sums(self, first: Index, stop: Index) -> UOp:
+        depth = self.sizes[self.matrices.depth] // self.shares
+
+        def step(number: Index, state: State) -> State:
+            def work(slot: Index) -> State:
+                left, right = (feed.sheet.slot(slot) for feed in self.feeds)
+                return (self.dot.multiply(state[0], left, right, self.dot.share * depth, depth),)
+
+            return self.ring.step(number, work)
+
+        zeros = self.dot.zeros(self.matrices.contraction.fold.dtype)
+        return self.dot.settled(self.builder.loop(first, stop, step, (zeros,)))[0]
+
+    def _tile(self, corner: Corner, first: Index, steps: Index) -> None:
+        dot = self.dot
+        if self.keeps_sums:
+            return self._tile_in_runs(corner, first, steps)
+        sums = self._sums(first, first + steps)
+        scope = self._epilogue(corner, sums, dot.rows, dot.columns, dot.lanes)
+        if self.outgoing:
+            self._store_boxes(corner, scope.value(self.matrices.body.src[0].src[2]))
+        else:
+            scope.store(self.matrices.body.src)
+
+    def _epilogue(self, corner: Corner, sums: UOp, rows: Index, columns: Index, lanes: int) -> Scope:
+        found = self.matrices
+        scope = corner.bind(corner.scope, found.rows, rows, self.dot.height)
+        scope = corner.bind(scope, found.columns, columns, self.dot.width, positions(lanes, 0))
+        scope.values[found.contraction.fold] = sums
+        return scope
+
+    def _tile_in_runs(self, corner: Corner, first: Index, steps: Index) -> None:
+        """Short runs keep a long sum accurate. The epilogue also adds up the shares that threads took of each step."""
+        builder, dot, fold = self.builder, self.dot, self.matrices.contraction.fold
+        sheet = Sheet.new(builder, fold, Layout(dot.height, dot.width, swizzled=False), self.shares)
+        place = sheet.slot(dot.share).index(dot.rows, dot.columns + positions(dot.lanes, 0))
+        length = MAX_RUN * self.shares // self.sizes[self.matrices.depth]
+        whole = self.pipeline.dots is not Dots.THREAD or upper(steps) <= length
+
+        def run(number: Index, _: State) -> State:
+            stop = steps if whole else minimum((number + 1) * length, steps)
+            sums = self._sums(first + number * length, first + stop)
+            earlier = builder.load(sheet.memory, place, nonnegative(number - 1))
+            builder.store(sheet.memory, place, sums if earlier.op is Ops.CONST else sums + earlier)
+            return ()
+
+        builder.loop(0, 1 if whole else maximum(ceil_div(steps, length), 1), run)
+        builder.barrier()
+        spread = Spread.over(builder, dot.height, dot.width, math.gcd(4, dot.width))
+        parts = sheet.slot(positions(self.shares, 3)).index(spread.line, spread.place + spread.lanes)
+        sums = reduce(Ops.ADD, builder.load(sheet.memory, parts), [3])
+        self._epilogue(corner, sums, *spread).store(self.matrices.body.src)
+
+    def _store_boxes(self, corner: Corner, value: UOp) -> None:
+        """The copy engine writes the result, part by part, while the threads go on."""
+        assert self.outgoing is not None and self.outgoing.width is not None
+        builder, dot, found, length = self.builder, self.dot, self.matrices, self.outgoing.width
+        (store,), layout = found.body.src, Layout(dot.height, length, swizzled=True)
+        axes, sheet = map_axes(store, found.columns, found.rows), Sheet.new(builder, value, layout)
+        assert axes is not None
+        view, chunks = tensor_map(store, axes, layout.width, layout.lines), 8 * positions(dot.shape[1], 1)
+        for start in range(0, dot.width, length):
+            builder.issue(Await(queue=Queue.STORES, pending=0))
+            builder.barrier()
+            inside = nonnegative(chunks - start) & nonnegative(start + length - 1 - chunks)
+            place = sheet.index(dot.rows, dot.columns - chunks + chunks % length + positions(dot.lanes, 0))
+            builder.store(sheet.memory, place, value, inside)
+            builder.issue(Publish())
+            builder.barrier()
+            for shift in range(0, min(length, dot.width - start), layout.width):
+                sources = (sheet.memory, node_of(layout.unswizzled(0, shift)), view.memory)
+                builder.issue(StoreBox(map=view), *sources, *corner.coordinates(axes, start + shift))
+            builder.issue(Commit(queue=Queue.STORES))

@@ -1,0 +1,114 @@
+"""Attention and its gradients on a GPU: right on each unit, and with no buffer of scores."""
+
+import pytest
+
+from jitgrad.autodiff import gradients
+from jitgrad.engine.pipeline import plan_function
+from jitgrad.gpu import chain_schedule
+from jitgrad.gpu.targets import TARGETS
+from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir.affine import size, upper
+from jitgrad.ops import nodes
+from jitgrad.ops.linalg import matmul
+from jitgrad.ops.manipulation import matrix_transpose
+from jitgrad.ops.neural.activations import softmax
+from jitgrad.ops.neural.attention import scaled_dot_product_attention as attention
+from jitgrad.schedule.loops import Dots
+from tests.engine.running import job_for
+from tests.gpu.products import assemble, check, function_of, pipelines, ptx_of, small
+
+UNITS = [
+    ("sm_90a", dtypes.float32, Dots.THREAD),
+    ("sm_80", dtypes.float16, Dots.WARP),
+    ("sm_90a", dtypes.bfloat16, Dots.GROUP),
+]
+on_each_unit = pytest.mark.parametrize(("name", "dtype", "dots"), UNITS, ids=[dots.value for *_, dots in UNITS])
+
+
+@pytest.fixture(autouse=True)
+def short_rows_on_warpgroups(monkeypatch):
+    monkeypatch.setattr(chain_schedule, "LONG_ROW", 0)
+
+
+def with_gradients(**options):
+    def build(query, key, value, seed):
+        leaves = [UOp(Ops.LEAF, each.dtype, (each,), object()) for each in (query, key, value)]
+        result = attention(*leaves, **options)
+        return *gradients([result], [seed], leaves), result
+
+    return build
+
+
+def largest_buffer(job):
+    return max(upper(memory.arg.size) for step in plan_function(job).steps for memory in step.writes)
+
+
+def assert_one_kernel(job, dots):
+    assert [each.dots for each in pipelines(job)] == [dots]
+    assert len(plan_function(job).steps) == 1
+
+
+@on_each_unit
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "features", "width"), [(150, 300, 64, 64), (70, 37, 40, 24), (130, 256, 96, 128)]
+)
+def test_forward(name, dtype, dots, causal, queries, keys, features, width):
+    shapes = [(2, queries, features), (2, keys, features), (2, keys, width)]
+    assert_one_kernel(check(lambda *x: attention(*x, is_causal=causal), shapes, dtype, small(name)), dots)
+
+
+@on_each_unit
+@pytest.mark.parametrize("kind", ["bool", "float", "hides a row"])
+def test_masks(name, dtype, dots, kind):
+    def build(query, key, value, mask):
+        return attention(query, key, value, {"bool": mask < 1, "float": mask, "hides a row": mask < -2}[kind])
+
+    assert_one_kernel(check(build, [(2, 70, 32), (2, 90, 32), (2, 90, 32), (70, 90)], dtype, small(name)), dots)
+
+
+@on_each_unit
+def test_shared_heads_and_dropout(name, dtype, dots):
+    def build(query, key, value):
+        draw = (UOp.const(dtypes.uint64, 7), UOp.const(dtypes.uint64, 0))
+        return attention(query, key, value, dropout_p=0.25, is_causal=True, enable_gqa=True, draw=draw)
+
+    assert_one_kernel(check(build, [(4, 70, 32), (2, 70, 32), (2, 70, 32)], dtype, small(name)), dots)
+
+
+@on_each_unit
+def test_run_time_lengths(name, dtype, dots):
+    shapes, given = [(2, size("n"), 32)] * 3, [(2, 141, 32)] * 3
+    job = check(lambda *x: attention(*x, is_causal=True), shapes, dtype, small(name), None, {"n": 141}, given)
+    assert_one_kernel(job, dots)
+
+
+@on_each_unit
+@pytest.mark.parametrize("causal", [False, True])
+def test_gradients_keep_no_scores(name, dtype, dots, causal):
+    shapes = [(230, 32), (300, 32), (300, 32), (230, 32)]
+    job = check(with_gradients(is_causal=causal), shapes, dtype, small(name))
+    assert [each.dots for each in pipelines(job)] == [dots] * 4
+    assert largest_buffer(job) == 300 * 32
+
+
+@pytest.mark.parametrize("dtype", [dtypes.float32, dtypes.bfloat16])
+def test_gradients_of_short_sequences(dtype):
+    check(with_gradients(is_causal=True), [(2, 40, 32)] * 4, dtype, small("sm_90a"))
+
+
+def test_attention_written_by_hand():
+    def build(query, key, value):
+        scores = matmul(query, matrix_transpose(key)) * 0.2
+        return matmul(softmax((nodes.diagonals(scores.shape) <= 0).where(scores, -1e9), -1), value)
+
+    check(build, [(2, 70, 32)] * 3, dtypes.float32, small("sm_90a"))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [(name, dtype) for name, dtype, _ in UNITS] + [("sm_75", dtypes.float16)])
+def test_long_sequences_assemble(name, dtype, tmp_path):
+    features = 64 if name == "sm_75" else 128
+    job = job_for(function_of(with_gradients(is_causal=True), [(32, 3001, features)] * 4, dtype), TARGETS[name])
+    assert largest_buffer(job) == 32 * 3001 * features
+    for ptx in ptx_of(job)[:: 1 if dtype is dtypes.bfloat16 else 3]:
+        assert "Performance Loss" not in assemble(ptx, job.target, tmp_path)
