@@ -1,0 +1,33 @@
+"""Graphs that repeat a step many times give kernels of bounded size, whatever the step."""
+
+import pytest
+
+from jitgrad import ops
+from jitgrad.schedule.cost import MAX_NODES
+from tests.engine.running import randn
+from tests.schedule.test_kernel_counts import planned
+
+
+def normalised(x, axis):
+    return ops.divide(x, ops.sum(ops.abs(x), axis=axis, keepdims=True))
+
+
+STEPS = {
+    "crossed reshapes": ((6, 35), lambda x, first: ops.add(ops.reshape(ops.matrix_transpose(x), (6, 35)), 1)),
+    "tiny products": ((3, 3), lambda x, first: ops.matmul(normalised(first, 0), x)),
+    "tiny vectors": ((3,), lambda x, first: ops.matmul(x, ops.multiply(ops.outer(first, first), 0.1))),
+    "rows and columns": ((30, 30), lambda x, first: normalised(normalised(x, 0), 1)),
+    "rolls": ((20, 30), lambda x, first: ops.multiply(ops.add(ops.roll(x, 1, axis=0), ops.roll(x, -1, axis=1)), 0.5)),
+    "gathers": ((40,), lambda x, first: ops.take(x, ops.astype(ops.multiply(ops.tanh(first), 39), "int64"))),
+}
+
+
+@pytest.mark.parametrize(("shape", "step"), STEPS.values(), ids=STEPS)
+def test_sixty_steps(shape, step):
+    def build(first):
+        x = first
+        for _ in range(60):
+            x = step(x, first)
+        return x
+
+    assert max(len(kernel.nodes) for kernel in planned(build, randn(*shape)).kernels()) < 2 * MAX_NODES
