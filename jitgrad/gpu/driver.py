@@ -13,8 +13,10 @@ import threading
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 from weakref import ref
+
+import numpy as np
 
 from jitgrad.errors import DeviceError
 from jitgrad.gpu.targets import OLDEST_CAPABILITY, Card, target_of
@@ -29,6 +31,13 @@ _FORKED = (
     "CUDA cannot be used in a process that was forked after its parent had used it. Start the process with "
     "multiprocessing's 'spawn' method, or keep its tensors on the CPU"
 )
+
+
+class Receipt(NamedTuple):
+    key: int
+    token: object
+    """An array, which the garbage collector cannot see. Of a cycle it reports as dead even what is then revived, as a
+    block is on its way back to the pool."""
 
 
 class Driver:
@@ -55,21 +64,28 @@ class Driver:
         self.memory_bytes: int = device.total_memory()
         self.context = device.retain_primary_context()
         self.lock = threading.RLock()
-        self.held: dict[ref[Any], Any] = {}
+        self.held: dict[int, tuple[Any, ref[Any]]] = {}
         self.dropped: list[ref[Any]] = []
 
-    def hold(self, owner: object, resource: object) -> ref[Any]:
-        """Keep the only reference to `resource`, and drop it in the context, once `owner` has died.
+    def hold(self, resource: object) -> Receipt:
+        """Keep the only reference to `resource`, and drop it in the context, once the receipt has died.
 
-        pycuda leaks what dies in another thread, and aborts over what dies in a forked child. Gives its key in `held`.
+        pycuda leaks what dies in another thread, and aborts over what dies in a forked child.
         """
-        self.held[key := ref(owner, self.dropped.append)] = resource
-        return key
+        token = np.empty(0)
+        watcher = ref(token, self.dropped.append)
+        self.held[id(watcher)] = resource, watcher
+        return Receipt(id(watcher), token)
+
+    def resource(self, receipt: Receipt) -> Any:
+        return self.held[receipt.key][0]
 
     def free_dropped(self) -> None:
-        self.pycuda.Context.synchronize()  # queued work may still use them
-        while self.dropped:
-            del self.held[self.dropped.pop()]
+        while watchers := self.dropped[:]:
+            del self.dropped[: len(watchers)]
+            self.pycuda.Context.synchronize()  # queued work may still use them
+            for watcher in watchers:
+                self.held.pop(id(watcher), None)
 
     def check(self, status: int) -> None:
         """Raise for what a function of `library` returned, unless that is success."""

@@ -40,7 +40,7 @@ class _KernelNode(ctypes.Structure):
 
 
 class Run:
-    """Its first call launches the kernels one by one, since many functions are called only once."""
+    """All of it is queued in one step, which Ctrl-C cannot cut short. A lone kernel gets no graph at its first call."""
 
     def __init__(self, card: Driver, launches: Sequence[Parameters]) -> None:
         self.card, self.launches = card, launches
@@ -54,7 +54,7 @@ class Run:
 
     def queue(self, bases: Bases) -> None:
         if (graph := self.graphs.get(bases)) is None:
-            if not self.has_run or not self.launches:
+            if not self.launches or (len(self.launches) == 1 and not self.has_run):
                 self.has_run = True
                 for launch in self.launches:
                     launch.queue(bases)
@@ -77,7 +77,7 @@ class Graph:
 
     def __init__(self, card: Driver, launches: Sequence[Parameters], bases: Bases) -> None:
         self.card, self.executable, graph = card, c_void_p(), c_void_p()
-        card.hold(self, _Handles(card.library, graph, self.executable))
+        self.receipt = card.hold(_Handles(card.library, graph, self.executable))
         library, stream = card.library, _capturing_stream(card)
         card.check(library.cuStreamBeginCapture_v2(c_void_p(stream.handle), _RELAXED_CAPTURE))
         try:

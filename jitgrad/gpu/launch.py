@@ -83,8 +83,8 @@ class _Workspace:
         return self.memory.address + ALIGNMENT
 
 
-_shared = _Workspace()
-"""Calls run one after another on the card, so those that are queued all at once can share one."""
+_spare: list[_Workspace] = []
+"""Calls run one after another on the card, so a workspace is free again as soon as its call is queued."""
 
 
 class _Straight:
@@ -98,11 +98,13 @@ class _Straight:
 
 @on_card
 def _queue_straight(card: Driver, straight: _Straight, arguments: tuple[Any, ...]) -> None:
-    workspace = _Workspace() if straight.is_vast else _shared
+    workspace = _spare.pop() if _spare else _Workspace()
     try:
         straight.run.queue(workspace.bases(straight.program, arguments))
     finally:
         workspace.copies.clear()
+        if not straight.is_vast:
+            _spare.append(workspace)
 
 
 @on_card

@@ -6,7 +6,7 @@ import ctypes
 from typing import Any
 
 from jitgrad.errors import CompilerError
-from jitgrad.gpu.driver import Driver, driver, on_card
+from jitgrad.gpu.driver import Driver, Receipt, driver, on_card
 from jitgrad.ir.target import Target
 from jitgrad.llvm.background import Errand
 from jitgrad.llvm.loader import assembly
@@ -64,12 +64,12 @@ class Library:
     def __init__(self, object_code: bytes) -> None:
         self.object_code = object_code
         self._functions: dict[str, Any] = {}
-        self._key = _load(self)
+        self._receipt = _load(object_code)
 
     def address(self, name: str) -> Any:
         """pycuda's function for a kernel, which is valid for as long as the library lives."""
         if name not in self._functions:
-            self._functions[name] = _function(self._key, name)
+            self._functions[name] = _function(self._receipt, name)
         return self._functions[name]
 
 
@@ -79,10 +79,10 @@ def builtin_kernel(text: str, name: str) -> Any:
 
 
 @on_card
-def _load(card: Driver, library: Library) -> Any:
-    return card.hold(library, card.pycuda.module_from_buffer(library.object_code))
+def _load(card: Driver, image: bytes) -> Receipt:
+    return card.hold(card.pycuda.module_from_buffer(image))
 
 
 @on_card
-def _function(card: Driver, key: Any, name: str) -> Any:
-    return card.held[key].get_function(name)
+def _function(card: Driver, receipt: Receipt, name: str) -> Any:
+    return card.resource(receipt).get_function(name)

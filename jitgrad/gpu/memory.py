@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitgrad.gpu.checks import raise_failed_check
-from jitgrad.gpu.driver import Driver, driver, on_card
+from jitgrad.gpu.driver import Driver, Receipt, driver, on_card
 from jitgrad.runtime.lifetime import immortal
 from jitgrad.runtime.pool import Pool
 from jitgrad.runtime.storage import Storage, copy_converted
@@ -28,19 +28,19 @@ _PINNED_PIECES = 4
 
 
 class Block:
-    __slots__ = ("__weakref__", "address", "idle_since", "size")
+    __slots__ = ("address", "idle_since", "receipt", "size")
 
     def __init__(self, size: int) -> None:
-        self.address, self.size, self.idle_since = _reserve(self, size), size, 0
+        self.address, self.receipt = _reserve(size)
+        self.size, self.idle_since = size, 0
 
 
 @on_card
-def _reserve(card: Driver, block: Block, size: int) -> int:
+def _reserve(card: Driver, size: int) -> tuple[int, Receipt]:
     if size > card.memory_bytes:
         raise MemoryError
     allocation = card.pycuda.mem_alloc(size)
-    card.hold(block, allocation)
-    return int(allocation)
+    return int(allocation), card.hold(allocation)
 
 
 class GpuBuffer(Storage):
@@ -76,14 +76,10 @@ class GpuBuffer(Storage):
 
 @on_card
 def _keep_past_a_wait(card: Driver, buffer: GpuBuffer) -> None:
-    if buffer.__del__ is not _nothing:
+    """An heir, which the driver holds, takes over the return of the block."""
+    if not isinstance(buffer.__del__, partial):
         heir = object.__new__(GpuBuffer)
-        heir.__del__, buffer.__del__ = buffer.__del__, _nothing
-        card.hold(buffer, heir)
-
-
-def _nothing() -> None:
-    pass
+        heir.__del__, buffer.__del__ = buffer.__del__, partial(id, card.hold(heir))  # type: ignore[assignment]
 
 
 @on_card

@@ -76,6 +76,21 @@ def test_memory_is_aligned_and_recycled(nbytes):
     assert GpuBuffer(dtypes.uint8, (nbytes,)).address == address
 
 
+@pytest.mark.parametrize("lent", [False, True])
+def test_a_buffer_that_dies_in_a_cycle_returns_its_memory_to_the_pool_and_not_to_the_driver(lent):
+    gc.collect()
+    cycle = [buffer := on_card(randn(777))]
+    cycle.append(cycle)
+    synchronize()
+    address, held = buffer.address, len(driver().held)
+    for _ in range(2 * lent):
+        buffer.lend()
+    del cycle, buffer
+    gc.collect()
+    synchronize()
+    assert (len(driver().held), on_card(randn(777)).address) == (held, address)
+
+
 @pytest.mark.parametrize("share", [1, 2**30])
 def test_a_tensor_too_large_is_a_memory_error_and_the_card_goes_on(share):
     held = on_card(randn(1 << 16))
