@@ -13,5 +13,9 @@ class TracingError(TypeError):
     """Python asked for a value that exists only when the compiled function runs."""
 
 
+class LateInterrupt(KeyboardInterrupt):
+    """Ctrl-C, once a call has been queued on the GPU: its writes will happen all the same."""
+
+
 class DeviceError(RuntimeError):
     """A device cannot be used, or an operation was given tensors that lie on different ones."""

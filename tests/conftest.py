@@ -43,7 +43,8 @@ def _default_device(request):
         yield
         return
     request.getfixturevalue("card")
-    request.getfixturevalue("monkeypatch").setenv("JITGRAD_DEVICE", "cuda")
+    if request.config.getoption("device") == "cuda":
+        request.getfixturevalue("monkeypatch").setenv("JITGRAD_DEVICE", "cuda")
     with import_module("jitgrad").options(device="cuda"):
         yield
 

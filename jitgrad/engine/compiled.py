@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import starmap
 
 from jitgrad.engine import plain, store
 from jitgrad.engine.blueprint import Blueprint, Check
@@ -15,7 +16,7 @@ from jitgrad.engine.link import Linker, arguments_at
 from jitgrad.engine.pipeline import Job, plan_function
 from jitgrad.engine.runtime import loading_runtime
 from jitgrad.engine.timing import Stepper
-from jitgrad.errors import DeviceError
+from jitgrad.errors import DeviceError, LateInterrupt
 from jitgrad.ir import DType, Ops, UOp
 from jitgrad.ir.affine import evaluate, node_of
 from jitgrad.ir.payloads import Function
@@ -108,8 +109,14 @@ class Compiled:
 
 
 def _call_and_wait(call: Callable[..., None], wait: Callable[[], None], *arguments: object) -> None:
-    call(*arguments)
-    wait()
+    done: list[None] = []
+    try:
+        done += starmap(call, [arguments])  # one step, so Ctrl-C comes either from within the call or after `done`
+        wait()
+    except KeyboardInterrupt:
+        if done:
+            raise LateInterrupt from None
+        raise
 
 
 def _disk_key(job: Job) -> bytes | None:

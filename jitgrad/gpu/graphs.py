@@ -21,6 +21,7 @@ GRAPHS_PER_RUN = 4
 """The pool gives a loop two or three sets of addresses in turn. Each set has a graph, which then needs no update."""
 
 _NON_BLOCKING, _RELAXED_CAPTURE, _SET_DEPENDENCIES = 1, 2, 1
+_DEFAULT_STREAM = (None,)
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 _PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData: the next kernel starts early, and waits inside
 _PROGRAMMATIC_DRIVER = 12_030
@@ -40,28 +41,24 @@ class _KernelNode(ctypes.Structure):
 
 
 class Run:
-    """All of it is queued in one step, which Ctrl-C cannot cut short. A lone kernel gets no graph at its first call."""
-
     def __init__(self, card: Driver, launches: Sequence[Parameters]) -> None:
         self.card, self.launches = card, launches
         self.graphs: dict[Bases, Graph] = {}
-        self.has_run = False
         self.users: defaultdict[int, set[int]] = defaultdict(set)
         """The launches that each base is a part of."""
         for number, launch in enumerate(launches):
             for base, _ in launch.words:
                 self.users[base].add(number)
 
-    def queue(self, bases: Bases) -> None:
+    def queue(self, bases: Bases, queued: list[int]) -> None:
+        """The launch and the adding of its status to `queued` are one step, which Ctrl-C cannot break into."""
         if (graph := self.graphs.get(bases)) is None:
-            if not self.launches or (len(self.launches) == 1 and not self.has_run):
-                self.has_run = True
-                for launch in self.launches:
-                    launch.queue(bases)
+            if not self.launches:
                 return
             graph = self.graphs[bases] = self._graph_for(bases)
-        if status := self.card.library.cuGraphLaunch(graph.executable, None):
-            self.card.check(status)
+        queued += map(self.card.library.cuGraphLaunch, (graph.executable,), _DEFAULT_STREAM)
+        if queued[-1]:
+            self.card.check(queued[-1])
 
     def _graph_for(self, bases: Bases) -> Graph:
         if len(self.graphs) < GRAPHS_PER_RUN:
@@ -89,7 +86,7 @@ class Graph:
 
     def _capture(self, launch: Parameters, bases: Bases, stream: Any) -> c_void_p:
         card, handle = self.card, c_void_p(stream.handle)
-        launch.queue(bases, stream)
+        launch.launch_on(stream, bases)
         state, last, length = pointer(ctypes.c_int()), pointer(ctypes.POINTER(c_void_p)()), pointer(c_size_t())
         card.check(card.library.cuStreamGetCaptureInfo_v2(handle, state, None, None, last, length))
         node = c_void_p(last[0][0])

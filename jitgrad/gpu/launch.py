@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress, count, pairwise, repeat
 from operator import is_not
 from typing import Any
 
 import numpy as np
 
+from jitgrad.errors import LateInterrupt
 from jitgrad.gpu.checks import launch_check
 from jitgrad.gpu.driver import Driver, on_card
 from jitgrad.gpu.graphs import Bases, Run
-from jitgrad.gpu.memory import ALIGNMENT, INLINE_BYTES, GpuBuffer, download, synchronize, upload
+from jitgrad.gpu.memory import ALIGNMENT, IDLE_SHARE, INLINE_BYTES, GpuBuffer, download, synchronize, upload
 from jitgrad.gpu.parameters import Parameters, base_number
 from jitgrad.ir import dtypes
 from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require, Step
@@ -26,7 +28,23 @@ _ADDRESSES_ONLY = frozenset({int})
 
 def load_program(program: Program) -> Callable[..., None]:
     """Each argument of the function is an `int` address on the card, or a C-contiguous buffer that is only read."""
-    return (_Looping if any(isinstance(step, Jump) for step in program.steps) else _Straight)(program).call
+    loops = any(isinstance(step, Jump) for step in program.steps)
+    queue = (
+        _Looping(program).walk
+        if loops
+        else partial(_queue_straight, program, _run_of(program.steps, program.arguments))
+    )
+
+    def call(*arguments: Any) -> None:
+        last: list[int] = []  # gets an item when the last run is queued, which is the one that writes over arguments
+        try:
+            queue(arguments, last)
+        except KeyboardInterrupt:
+            if last:
+                raise LateInterrupt from None
+            raise
+
+    return call
 
 
 @on_card
@@ -87,29 +105,20 @@ _spare: list[_Workspace] = []
 """Calls run one after another on the card, so a workspace is free again as soon as its call is queued."""
 
 
-class _Straight:
-    def __init__(self, program: Program) -> None:
-        self.program, self.run = program, _run_of(program.steps, program.arguments)
-        self.is_vast = program.arena_bytes > GpuBuffer.pool().idle_limit
-
-    def call(self, *arguments: Any) -> None:
-        _queue_straight(self, arguments)
-
-
 @on_card
-def _queue_straight(card: Driver, straight: _Straight, arguments: tuple[Any, ...]) -> None:
+def _queue_straight(card: Driver, program: Program, run: Run, arguments: tuple[Any, ...], last: list[int]) -> None:
     workspace = _spare.pop() if _spare else _Workspace()
     try:
-        straight.run.queue(workspace.bases(straight.program, arguments))
+        run.queue(workspace.bases(program, arguments), last)
     finally:
         workspace.copies.clear()
-        if not straight.is_vast:
+        if program.arena_bytes < card.memory_bytes // IDLE_SHARE:
             _spare.append(workspace)
 
 
 @on_card
-def _queue(card: Driver, run: Run, bases: Bases) -> None:
-    run.queue(bases)
+def _queue(card: Driver, run: Run, bases: Bases, queued: list[int]) -> None:
+    run.queue(bases, queued)
 
 
 class _Looping:
@@ -126,13 +135,13 @@ class _Looping:
             run = _run_of(steps[start:end], program.arguments)
             self.blocks.append((run, checks, replace(jump, to=starts.index(jump.to))))
 
-    def call(self, *arguments: Any) -> None:
+    def walk(self, arguments: tuple[Any, ...], last: list[int]) -> None:
         workspace, flag, number = _Workspace(), np.empty((), np.bool_), 0
         bases = workspace.bases(self.program, arguments)
         while number < len(self.blocks):
             run, checks, jump = self.blocks[number]
             if run.launches:
-                _queue(run, bases)
+                _queue(run, bases, last if jump == Jump(len(self.blocks)) else [])
             if jump.unless is not None:
                 download(flag, bases[base_number(jump.unless, len(arguments))] + jump.unless.offset)
             elif checks:  # a guard stops the rest of its own run alone

@@ -50,7 +50,7 @@ class Parameters:
         words = [bases[base] + offset for base, offset in self.words]
         return self.layout.pack(*words, *[encoder.encode(words[place]) for place, encoder in self.encoders])
 
-    def queue(self, bases: Sequence[int], stream: Any = None) -> None:
+    def launch_on(self, stream: Any, bases: Sequence[int]) -> None:
         launch, needs = self.launch, self.launch.needs
         grid, block = (launch.tasks, 1), (needs.threads, 1, 1)
         launch.address.prepared_async_call(grid, block, stream, self.packed(bases), shared_size=needs.scratch_bytes)

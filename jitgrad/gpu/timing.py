@@ -14,6 +14,7 @@ from jitgrad.gpu.memory import synchronize
 MAX_REPEATS = 16
 """An event is good to a tenth of a microsecond, and nothing interrupts a kernel, so more would tell no more."""
 _QUEUEING_NANOSECONDS = 30_000  # twice what the host takes over a call and its event
+_BUILDING_NANOSECONDS = 400_000  # a first call also builds its graph
 
 PAUSE = """
 define ptx_kernel void @pause(i64 %nanoseconds) {
@@ -42,7 +43,9 @@ def seconds(card: Driver, calls: Sequence[Callable[[], None]], repeats: int) -> 
     repeats = min(repeats, MAX_REPEATS)
     events = [card.pycuda.Event() for _ in range(repeats * len(calls) + 1)]
     try:
-        _pause(card).prepared_async_call((1, 1), (1, 1, 1), None, _QUEUEING_NANOSECONDS * len(events))
+        _pause(card).prepared_async_call(
+            (1, 1), (1, 1, 1), None, _BUILDING_NANOSECONDS + _QUEUEING_NANOSECONDS * len(events)
+        )
         events[0].record()
         for number in range(len(events) - 1):
             calls[number % len(calls)]()

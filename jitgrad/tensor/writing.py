@@ -13,6 +13,7 @@ from sys import getrefcount
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
+from jitgrad.errors import LateInterrupt
 from jitgrad.runtime.storage import Storage
 from jitgrad.tensor.terms import Term, new_term
 
@@ -58,7 +59,8 @@ def unshare(taken: list[Any], tensors: Sequence[Handle]) -> None:
 
 
 def overwrite(terms: list[Term], buffers: list[Storage], running: Callable[[], Iterator[object]]) -> bool:
-    """Take the buffers from terms that no tensor names, and exhaust `running()`, which must run no Python code.
+    """Take the buffers from terms that no tensor names, and exhaust `running()`, which runs no Python code
+    unless it queues a call on the GPU.
 
     The caller holds each buffer in one other list. If another thread has one too, or if the run fails, the terms get
     them back. False if nothing was run.
@@ -70,7 +72,12 @@ def overwrite(terms: list[Term], buffers: list[Storage], running: Callable[[], I
         for term in terms:
             term.buffer = None
         if not forks and max(map(getrefcount, buffers)) <= _IN_THREE_LISTS:
-            done += running()
+            steps = running()
+            try:
+                done += steps
+            except LateInterrupt:
+                done += steps
+                raise
     finally:
         if not done:
             _ = [*returning]

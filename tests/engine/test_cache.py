@@ -47,7 +47,7 @@ def training():
 
     losses = [step(randn(4, 5), np.arange(4) % 3) for _ in range(3)]
     with pytest.raises(IndexError):
-        step(randn(4, 5), np.arange(4))
+        step(randn(4, 5), np.arange(4)).item()
     return losses
 
 

@@ -41,7 +41,7 @@ def test_a_training_step_is_shown_and_not_run():
         F.cross_entropy(model(x), labels).backward()
         optimizer.step()
 
-    assert "check m" in jg.inspect_ir(step, ARGUMENTS[0], np.zeros(40, np.int64))
+    assert "check m" in jg.inspect_ir(step, ARGUMENTS[0].numpy(), np.zeros(40, np.int64))
     np.testing.assert_array_equal(model.weight.numpy(), before)
     assert model.weight.grad is None
 

@@ -140,15 +140,16 @@ class Function:
         pass
 
     def prepared_async_call(self, grid, block, stream, *arguments, shared_size=0):
-        _call("capture" if stream else "launch")
-        node = [self, grid[0], shared_size, struct.pack(self.format, *arguments)]
-        (_captured.append if stream else _queue.append)(node if stream else partial(Function.run, *node))
+        _call("launch")
+        if self.name != "pause":
+            assert stream
+            _captured.append([self, grid[0], shared_size, struct.pack(self.format, *arguments)])
 
     def run(self, tasks, scratch_bytes, packed):
         words = struct.unpack(f"{len(packed) // 8}q", packed)
         if self.name == "require":
             _require(*words)
-        elif self.name != "pause" and not _is_set(words[0]):
+        elif not _is_set(words[0]):
             operands = [word if word < 1 << 40 else _host(word) for word in words[1:]]
             scratch, kernel = Block(scratch_bytes + 1), _KERNEL(self.library.address(self.name))
             kernel((ctypes.c_int64 * len(operands))(*operands), 0, tasks, scratch.address)
@@ -187,7 +188,7 @@ class LibCuda:
         executable[0] = _handle([node.copy() for node in _objects[graph.value]])
 
     def _cuGraphLaunch(executable, stream):
-        _queue.extend(partial(Function.run, *node) for node in _objects[executable.value])
+        _queue.extend([partial(Function.run, *node) for node in _objects[executable.value]])
 
     def _cuGraphKernelNodeGetParams(node, parameters):
         pass

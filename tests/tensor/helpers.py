@@ -19,7 +19,7 @@ def assert_close(actual, expected):
 
 
 def address(tensor):
-    return np.asarray(tensor).ctypes.data
+    return tensor.realize()._term.buffer.address
 
 
 @contextmanager

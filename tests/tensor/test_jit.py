@@ -146,6 +146,7 @@ def test_state_is_written_in_place_unless_something_sees_it():
     assert len(traces) == 2
     with pytest.raises(IndexError):
         write(4, np.zeros(2, np.float32))
+        jg.synchronize()
     assert cache[:, 0].tolist() == [1, 2, 3, 1]
 
 
@@ -257,7 +258,7 @@ def test_python_cannot_have_a_traced_value(need):
 def test_python_can_have_shapes_and_constants(capsys):
     f = jg.jit(lambda x: (print(x.realize()), x * jg.arange(len(x)).sum().item())[1])
     assert f(jg.ones(3)).tolist() == f(jg.ones(3)).tolist() == [3, 3, 3]
-    assert capsys.readouterr().out == "Tensor(<traced, shape (3,)>, dtype=float32)\n"
+    assert capsys.readouterr().out.startswith("Tensor(<traced, shape (3,)>, dtype=float32")
 
 
 def test_draws_are_those_of_the_plain_function():
@@ -395,7 +396,7 @@ def test_trace_function_is_what_jit_compiles_and_changes_nothing():
     jg.manual_seed(0)
     function, updates, constants = trace_function(f, (Tensor([1.0, 1.0]),), {})
     assert (total.tolist(), state, len(updates)) == ([0, 0], {"calls": 0}, 1)
-    compile_function(function, current_options(), updates, constants)
+    compile_function(function, current_options(), updates, constants, total.device)
     with compiling_at_most(0):
         f(Tensor([1.0, 1.0]))
     jg.manual_seed(0)

@@ -78,6 +78,7 @@ def test_a_trace_is_private_to_its_thread(pool):
     assert (seen, w.item()) == ([(True, 1, 2)], 11)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_forked_child_cannot_change_its_parent():
     x = jg.zeros(100_000)
@@ -93,6 +94,7 @@ def test_a_forked_child_cannot_change_its_parent():
     assert step().item() == 200_000
 
 
+@pytest.mark.cpu_only
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("run", [lambda function: function, jg.jit], ids=["eager", "jit"])
 def test_a_child_forked_during_a_write_sees_a_whole_value(run, pool):

@@ -11,6 +11,7 @@ import pytest
 
 import jitgrad as jg
 from jitgrad import Tensor, ops
+from jitgrad.settings import current_options
 from jitgrad.tensor import functions
 from tests.tensor.helpers import AWKWARD_ARRAYS, assert_close, values
 
@@ -116,9 +117,9 @@ def test_tensors_hash_by_identity():
 def test_python_protocols():
     x = Tensor([[1, 2], [3, 4]])
     assert [row.tolist() for row in x] == x.tolist()
-    assert (len(x), x.ndim, x.size, x.device, 3 in x) == (2, 2, 4, "cpu", True)
+    assert (len(x), x.ndim, x.size, x.device, 3 in x) == (2, 2, 4, current_options().device, True)
     assert (f"{Tensor(0.5):.2f}", [7, 8][Tensor(1)], float(Tensor(2))) == ("0.50", 8, 2.0)
-    assert repr(Tensor([1.0], requires_grad=True)) == "Tensor([1.], dtype=float32, requires_grad=True)"
+    assert repr(Tensor([1.0], device="cpu", requires_grad=True)) == "Tensor([1.], dtype=float32, requires_grad=True)"
     assert np.sum(x).item() == 10
 
 

@@ -26,7 +26,7 @@ WRITES = {
 def test_a_write_changes_one_tensor_alone(write, realized):
     array = values(4)
     witnesses = [lambda x: x * 1, lambda x: x[:], lambda x: x[::-1][::-1], Tensor, Tensor.detach, np.asarray]
-    for witness in [*witnesses, np.from_dlpack]:
+    for witness in [*witnesses, lambda x: np.from_dlpack(x, device="cpu")]:
         x = Tensor(array)
         other = witness(x)
         if realized and isinstance(other, Tensor):
@@ -115,6 +115,7 @@ def test_writes_keep_shape_and_dtype():
         x.assign([1, 2, 3])
 
 
+@pytest.mark.cpu_only
 def test_who_owns_memory():
     array = np.ones(3, np.float32)
     x = Tensor(array)
