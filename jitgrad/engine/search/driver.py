@@ -6,11 +6,12 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from jitgrad.engine.search.data import index_data
 from jitgrad.engine.search.judge import Judge
 from jitgrad.engine.search.progress import Progress
-from jitgrad.engine.search.race import MIN_ROUNDS, ratio, take_turns
+from jitgrad.engine.search.race import MIN_ROUNDS, clearly_faster, ratio, take_turns
 from jitgrad.engine.search.space import Space
 from jitgrad.engine.search.strategies import MAX_BEAM, beam_search, grid_search, tree_search
 from jitgrad.engine.search.task import Revise, Task, Use, uses_in, with_winners
@@ -29,7 +30,12 @@ MIN_SHARE = 0.005
 """Nothing that could be gained on less of a function's time than this could be measured."""
 CONFIRMING_SHARE = 0.1
 """Of the time limit, at most, unless the fewest rounds take longer."""
-SURE_GAIN = 0.99
+
+
+class _Found(NamedTuple):
+    plan: Plan
+    target: Target
+    uses: list[Use]
 
 
 def search_function(plan: Callable[[Revise], object], rig: Rig, options: Options) -> Revise:
@@ -38,16 +44,16 @@ def search_function(plan: Callable[[Revise], object], rig: Rig, options: Options
     `plan` plans the function. It passes each plan in it, those of loops and groups too, through what it is given,
     as soon as that plan's kernels have their schedules.
     """
-    plans: list[tuple[Plan, list[Use]]] = []
+    plans: list[_Found] = []
 
     def collect(found: Plan, target: Target) -> Plan:
         if rig.device.runs(target):
-            plans.append((found, list(uses_in(found, target).values())))
+            plans.append(_Found(found, target, list(uses_in(found, target).values())))
         return found
 
     deadline = time.perf_counter() + options.search_seconds
     plan(collect)
-    tasks = [use.task for _, uses in plans for use in uses]
+    tasks = [use.task for each in plans for use in each.uses]
     winners = recall(tasks, options) if tasks else {}
     if winners is None:
         winners = _Search(plans, rig, options, deadline).run()
@@ -56,15 +62,16 @@ def search_function(plan: Callable[[Revise], object], rig: Rig, options: Options
 
 
 class _Search:
-    def __init__(self, plans: Sequence[tuple[Plan, list[Use]]], rig: Rig, options: Options, deadline: float) -> None:
+    def __init__(self, plans: Sequence[_Found], rig: Rig, options: Options, deadline: float) -> None:
         self.rig, self.options, self.deadline = rig, options, deadline
         self.progress = Progress(always=options.debug > 0)
-        tasks = dict.fromkeys(use.task for _, uses in plans for use in uses)
+        tasks = dict.fromkeys(use.task for each in plans for use in each.uses)
         self.indices = {task: data for task in tasks if (data := index_data(task.kernel)) is not None}
+        cores = max(each.target.cores for each in plans)
         self.rehearsals = [
-            Rehearsal(plan, safe, self.indices, rig)
-            for plan, uses in plans
-            if (safe := [use for use in uses if use.task in self.indices])
+            Rehearsal(each.plan, safe, self.indices, rig, cores)
+            for each in plans
+            if (safe := [use for use in each.uses if use.task in self.indices])
         ]
 
     def _rehearse(self, winners: Mapping[Task, Schedule]) -> dict[Task, float]:
@@ -119,9 +126,9 @@ class _Search:
         """
         while winners:
             theirs, ours = take_turns([partial(self._rehearse, each) for each in ({}, winners)], self.deadline)
-            gains = {task: ratio([s[task] for s in ours], [s[task] for s in theirs]) for task in winners}
-            if all(gain < SURE_GAIN for gain in gains.values()):
+            kept = [task for task in winners if clearly_faster([s[task] for s in ours], [s[task] for s in theirs])]
+            if len(kept) == len(winners):
                 whole = ratio([sum(s.values()) for s in ours], [sum(s.values()) for s in theirs])
                 return (winners, whole) if whole < 1 else ({}, 1.0)
-            winners = {task: schedule for task, schedule in winners.items() if gains[task] < SURE_GAIN}
+            winners = {task: winners[task] for task in kept}
         return {}, 1.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from jitgrad.cpu.tasks import cut, tile_count
+from jitgrad.cpu.tasks import FORK_CYCLES, cut, tile_count
 from jitgrad.engine.search.task import Task
 from jitgrad.ir import Ops, UOp
 from jitgrad.schedule.axes import Axes
@@ -17,6 +17,8 @@ from jitgrad.schedule.ranges import extent_of, points
 
 CODE_BUDGET = 2000
 """Instructions in one copy of a register tile's code. Beyond this LLVM takes tenths of a second."""
+SHARED_CYCLES = 20 * FORK_CYCLES
+"""A longer kernel keeps its threads. Fewer could win only on a busy machine, and a winner is kept for good."""
 
 
 class Space:
@@ -27,6 +29,11 @@ class Space:
         self.lanes = self.target.vector_bytes // widest
         self._most_code = max(CODE_BUDGET, 2 * self._code(task.default))
         self._most_scratch = max(4 * self.target.l2_bytes, scratch_bytes(self.axes, task.default))
+        long = task.default.cycles > SHARED_CYCLES
+        self._least_threads = min(self._threads(task.default), self.target.cores) if long else 1
+
+    def _threads(self, schedule: Schedule) -> int:
+        return 1 if schedule.serial else self.tasks(schedule)
 
     def _code(self, schedule: Schedule) -> int:
         nodes = (node for node in self.kernel.nodes if node.op in OP_COSTS or node.op in (Ops.LOAD, Ops.FOLD))
@@ -36,10 +43,11 @@ class Space:
         return objection(self.axes, schedule, self.target) is None
 
     def is_sensible(self, schedule: Schedule) -> bool:
-        """Legal, quick to compile, and with stages that could stay in a cache."""
+        """Legal, quick to compile, with stages that could stay in a cache, and with work for the threads."""
         if not self.is_legal(schedule) or self._code(schedule) > self._most_code:
             return False
-        return scratch_bytes(self.axes, schedule) <= self._most_scratch
+        fits = scratch_bytes(self.axes, schedule) <= self._most_scratch
+        return fits and self._threads(schedule) >= self._least_threads
 
     # Reading a schedule.
 

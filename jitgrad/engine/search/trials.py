@@ -151,7 +151,9 @@ class Rehearsal:
     Only the times mean anything: each gather takes its indices from `indices`, and not from the kernel before it.
     """
 
-    def __init__(self, plan: Plan, uses: Sequence[Use], indices: Mapping[Task, IndexData], rig: Rig) -> None:
+    def __init__(
+        self, plan: Plan, uses: Sequence[Use], indices: Mapping[Task, IndexData], rig: Rig, cores: int
+    ) -> None:
         self.uses, self.rig = uses, rig
         lasting = {*plan.inputs, *plan.outputs}
         written: set[UOp] = set()
@@ -165,7 +167,7 @@ class Rehearsal:
         self._indices = {u.task: {name: rig.upload(data) for name, data in indices[u.task].items()} for u in uses}
         self._addresses = {buffer: self._arena.address + offset for buffer, offset in arena.offsets.items()}
         self._addresses.update((buffer, memory.address) for buffer, memory in self._seeded.items())
-        self._calls = [_calls(use.task) for use in uses]
+        self._calls = [_calls(use.task, cores) for use in uses]
         self._runs: dict[tuple[int, Schedule], Run] = {}
         self._expected = sum(rig.device.seconds([run.call for run in self._load({})], 1))
 
@@ -185,7 +187,7 @@ class Rehearsal:
         return [(use.task, each * calls) for use, each, calls in zip(self.uses, times, self._calls, strict=True)]
 
 
-def _calls(task: Task) -> float:
-    """How many of a task's timed runs make up its part in one call. A group runs its kernels for every block."""
+def _calls(task: Task, cores: int) -> float:
+    """How many of a task's timed runs make up its part in one call. The cores share out a group's blocks."""
     blocks = [node.vmax + 1 for node in nodes_of(task.body, Ops.SIZE) if node.arg.name == BLOCK]
-    return float(math.prod(blocks)) / len(sizes_for(task.body))
+    return math.ceil(math.prod(blocks) / cores) / len(sizes_for(task.body))

@@ -59,6 +59,13 @@ def test_noise_does_not_unseat_the_default(seed):
     assert judge.winner() is judge.default
 
 
+def test_a_busy_machine_does_not_cost_a_long_kernel_its_threads():
+    space = Space(task := task_of(*kernels_of(ops.exp, (1_000_000,))))
+    judge = judge_of(task, Model(lambda kernel, _: space.tasks(kernel.schedule)))
+    beam_search(space, judge, 4)
+    assert space.tasks(judge.winner().schedule) == task.target.cores
+
+
 def test_clearly_faster_needs_a_margin_in_most_rounds():
     assert clearly_faster([0.9] * 8 + [5], [1] * 9)
     assert not clearly_faster([0.99] * 9, [1] * 9)
