@@ -7,7 +7,7 @@ it in registers. If it runs across the rows, a group joins in only where they ar
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import cached_property
 
 from jitgrad.ir import Ops, UOp
@@ -18,7 +18,7 @@ from jitgrad.schedule.contraction import contiguous_axis
 from jitgrad.schedule.cost import HEAVY, OP_COSTS
 from jitgrad.schedule.loops import Kind, Loop, Schedule
 from jitgrad.schedule.plan import Kernel
-from jitgrad.schedule.ranges import distance, extent_of, is_tiny, points
+from jitgrad.schedule.ranges import distance, extent_of, is_tiny, nodes_of, points
 
 SECTOR_BYTES = 32
 """The least that memory moves."""
@@ -26,16 +26,24 @@ BLOCK = 256
 """Threads, where nothing asks for more: several such blocks fit a multiprocessor, whatever registers they take."""
 BYTES_IN_FLIGHT = 32
 """For each thread to load at once. With half of an H100's threads resident, that is twice latency times bandwidth."""
-ROW_SHARE = 16
-"""The elements of a row that each thread of its group holds, unless the row is very long or the rows are few."""
-MAX_HELD = 32
-"""The most elements of a row in one thread: a block of 1024 threads has 64 registers for each."""
+ROW_SHARE = 24
+"""The most elements of a row for each thread of its group, unless the row is very long."""
+MAX_TILE = 16
+"""The most elements for each thread in one step of a Map or of a loop."""
+MAX_BLOCK = 512
+"""Larger blocks were slower on an H100 in every case: a multiprocessor idles while its only block is at a barrier."""
+MAX_HELD_BYTES = 400
+"""The most of a row's data in one thread, of the 128 registers that each has in the largest block."""
 MAX_UNROLLED = 49
 """Points of tiny axes that are run with no loop: a window of 7 by 7."""
 REUSE = 4
 """Rows that run together to share the loads of a reduction."""
 MIN_SIDE = 8
 """Threads along an axis of float32 that fill a sector."""
+MAX_NESTED = 16
+"""An inner reduction this short is unrolled in one thread, which beats shuffles at each step of the outer one."""
+OPEN_EXTENT = 1 << 18
+"""What to assume of rows whose number has no bound: a schedule for many suits a few better than the other way round."""
 MAX_WASTE = 1.13
 """A tile that overhangs its axis by more than an eighth is worth halving."""
 
@@ -56,61 +64,79 @@ class SweepPlanner:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target, self.axes = kernel, target, Axes(kernel)
         self.order = self.axes.in_memory_order
-        self.traffic = {node: points(node.ranges | node.src[1].ranges) * node.src[0].dtype.itemsize
-                        for node in (*kernel.loads, *kernel.body.src)}  # fmt: skip
+        accesses = (*kernel.loads, *kernel.body.src)
+        self.traffic = {each: points(_axes_of(each)) * each.src[0].dtype.itemsize for each in accesses}
         """The bytes that each access moves, if the caches catch its repeats."""
+        self.hottest = max(sorted(self.axes.nests, key=lambda nest: sorted(axis.arg for axis in nest)), key=points)
         self.free = [axis for axis in self.order if axis not in self.axes.in_order and axis not in self.axes.deciding]
+        """The axes that threads may run along."""
         self.lanes: dict[UOp, int] = {}
         self.held: dict[UOp, int] = {}
         """The rows of each thread's tile."""
         self.threads: dict[UOp, int] = {}
         """Along each axis, closest together first."""
-        self.turned: UOp | None = None
-        """The axis of a transpose, whose rows lie next to one another in a thread."""
+        self.adjacent: UOp | None = None
+        """The axis whose rows lie next to one another in a thread."""
 
     def schedule(self) -> Schedule:
-        self._unroll_tiny_axes()
+        self._unroll_short_axes()
         if self.free:
-            fast = min(reversed(self.free), key=self._sectors)
+            choices = (self._is_all_pairs and self._rows) or reversed(self.free)
+            fast = min(choices, key=lambda axis: (axis not in self.hottest, self._sectors(axis)))
             (self._across_rows if fast in self.axes.rows else self._along_rows)(fast)
             self._fill_block()
-        rows = [axis for axis in self.order if axis in self.axes.rows]
+        rows, stored = [axis for axis in self.order if axis in self.axes.rows], self.axes.stored
         loops = [Loop(axis, Kind.THREAD) for axis in rows]
-        loops += (
-            Loop(a, Kind.SERIAL if a in self.axes.stored else Kind.REDUCE, 1 if a in rows else None) for a in self.order
-        )
-        pieces = [Loop(axis, Kind.UPCAST, count) for axis, count in self.held.items() if axis is not self.turned]
+        loops += (Loop(a, Kind.SERIAL if a in stored else Kind.REDUCE, 1 if a in rows else None) for a in self.order)
+        pieces = [Loop(axis, Kind.UPCAST, count) for axis, count in self.held.items() if axis is not self.adjacent]
         pieces += (Loop(a, Kind.LOCAL if a in rows else Kind.GROUP, n) for a, n in reversed(self.threads.items()))
-        pieces += (Loop(axis, Kind.UPCAST, count) for axis, count in self.held.items() if axis is self.turned)
+        pieces += (Loop(axis, Kind.UPCAST, count) for axis, count in self.held.items() if axis is self.adjacent)
         pieces += (Loop(axis, Kind.VECTOR, count) for axis, count in self.lanes.items())
         return Schedule((*loops, *(piece for piece in pieces if piece.count != 1)))
 
-    # Facts about the kernel.
+    # Facts about the kernel, and about the choices so far.
 
-    @cached_property
-    def _heavy(self) -> list[UOp]:
-        """The accesses that move a fair part of the data."""
-        most = max(self.traffic.values())
-        return [access for access, moved in self.traffic.items() if 8 * moved >= most]
+    def _heavy(self, axis: UOp) -> list[UOp]:
+        """The accesses that move a fair part of the data that lies along an axis."""
+        along = {access: moved for access, moved in self.traffic.items() if axis in _axes_of(access)}
+        return [access for access, moved in along.items() if 8 * moved >= max(along.values())]
 
     @cached_property
     def _weight(self) -> int:
         return sum(OP_COSTS.get(node.op, 0) for node in self.kernel.nodes if node.ranges)
 
+    @cached_property
+    def _looped(self) -> list[UOp]:
+        """The loads of the busiest loop within a row."""
+        inner = self.hottest.intersection(self.free) - self.axes.rows
+        return [load for load in self.kernel.loads if not load.ranges.isdisjoint(inner)]
+
+    @cached_property
+    def _is_all_pairs(self) -> bool:
+        """Whether many rows each reduce over the same data, so that arithmetic and not memory sets the pace."""
+        work, threads = points(self.hottest), self.target.cores * self.target.threads_per_core
+        reused = all(MIN_SIDE * REUSE * points(load.ranges) <= work for load in self._looped)
+        return bool(self._looped) and reused and work >= BLOCK * threads
+
     @property
     def _rows(self) -> list[UOp]:
-        """The row axes that threads may run along, innermost first."""
+        """The free row axes, innermost first."""
         return [axis for axis in reversed(self.free) if axis in self.axes.rows]
+
+    @property
+    def _rows_held(self) -> int:
+        return math.prod(self.held.get(axis, 1) * self.lanes.get(axis, 1) for axis in self.axes.rows)
 
     @property
     def _block(self) -> int:
         group = max((count for axis, count in self.threads.items() if axis not in self.axes.rows), default=1)
-        return group * math.prod(count for axis, count in self.threads.items() if axis in self.axes.rows)
+        return group * math.prod(self.threads.get(axis, 1) for axis in self.axes.rows)
 
     def _steps(self, axis: UOp) -> int:
-        """The tiles that cover an axis, as the choices stand."""
+        """The tiles that cover an axis."""
         size = math.prod(chosen.get(axis, 1) for chosen in (self.lanes, self.held, self.threads))
-        return max(-(-points([axis]) // size), 1)
+        is_open = axis in self.axes.rows and upper(extent_of(axis)) > max(points([axis]), OPEN_EXTENT)
+        return max(-(-(OPEN_EXTENT if is_open else points([axis])) // size), 1)
 
     @property
     def _blocks(self) -> int:
@@ -128,48 +154,24 @@ class SweepPlanner:
             total += moved * max(min(distance(access, axis), SECTOR_BYTES // access.src[0].dtype.itemsize), 1)
         return total * max(MIN_SIDE / max(points([axis]), 1), 1)
 
-    def _aligned_lanes(self, axis: UOp, accesses: Iterable[UOp]) -> int:
-        """The widest vectors along an axis that each of these accesses can move with one instruction."""
-        lanes = min(_power_above(points([axis])), 8)
+    def _aligned_lanes(self, axis: UOp, skipped: Collection[UOp] = ()) -> int:
+        """The widest vectors along an axis that each of its heavy accesses can move with one instruction."""
+        accesses = [access for access in self._heavy(axis) if access not in skipped]
+        lanes = min(_power_above(points([axis])), 8 if accesses else 1)
         for access in accesses:
             index, mask = index_of(access.src[1]), access.src[2 if access.op is Ops.LOAD else 3]
-            if axis in access.src[1].ranges:
-                others = terms_of(index - index_of(axis)).values()
-                plain = coefficient_of(index, axis) == distance(access, axis) == 1 and axis not in mask.ranges
-                lanes = (
-                    math.gcd(lanes, self.target.vector_bytes // access.src[0].dtype.itemsize, *others) if plain else 1
-                )
+            if not coefficient_of(index, axis) == distance(access, axis) == 1 or axis in mask.ranges:
+                return 1
+            widest = 1 if access.arg and access.arg.atomic else self.target.vector_bytes // access.src[0].dtype.itemsize
+            lanes = math.gcd(lanes, widest, *terms_of(index - index_of(axis)).values())
         return lanes
 
-    # Choices.
+    def _row_bytes(self, axis: UOp) -> int:
+        """The registers that one step of an axis fills with what it loads, in bytes."""
+        loads = [access for access in self._heavy(axis) if access.op is Ops.LOAD]
+        return sum(max(load.dtype.itemsize, 4) for load in loads) or 4
 
-    def _unroll_tiny_axes(self) -> None:
-        """Those that are reduced, or that some work does not vary along. The others may as well be threads."""
-        for axis in reversed(self.free):
-            extent, is_row = extent_of(axis), axis in self.axes.rows
-            wanted = not is_row or any(
-                axis in node.bound_ranges or axis not in node.ranges for node in self.kernel.folds
-            )
-            wanted = (wanted or axis is self._rows[0]) and axis not in self.axes.scanned and is_tiny(axis)
-            if wanted and isinstance(extent, int) and 0 < extent * math.prod(self.held.values()) <= MAX_UNROLLED:
-                self.held[axis] = extent
-        self.free = [axis for axis in self.free if axis not in self.held]
-
-    def _share_loads(self) -> None:
-        """Run rows together whose reduction loads the same data, while they are enough for the card."""
-        hottest = max(
-            (node.src[0].ranges | set(node.bound_ranges) for node in self.kernel.folds), key=points, default=frozenset()
-        )
-        looped = {axis for axis in hottest - self.axes.rows if axis in self.free}
-        for axis in self._rows:
-            shares = any(axis not in load.ranges and not load.ranges.isdisjoint(looped) for load in self.kernel.loads)
-            reused = all(axis not in load.ranges or load.ranges.isdisjoint(looped) for load in self._heavy)
-            room = math.prod(count for other, count in self.held.items() if other in self.axes.rows) <= REUSE
-            plenty = points(hottest) >= BLOCK * self.target.cores * self.target.threads_per_core
-            if shares and room and plenty and axis not in self.lanes and (reused or self.axes.contraction):
-                self.held[axis] = _fitting(points([axis]), REUSE)
-
-    def _inner_axes(self, first: UOp | None) -> list[UOp]:
+    def _inner_axes(self, first: UOp | None = None) -> list[UOp]:
         """Axes within a row that never meet, so that one group can run along each: `first`, and then the longest."""
         inner = sorted((a for a in self.free if a not in self.axes.rows), key=lambda a: (a is not first, -points([a])))
         chosen: list[UOp] = []
@@ -178,84 +180,118 @@ class SweepPlanner:
                 chosen.append(axis)
         return chosen
 
+    # Choices.
+
+    def _unroll_short_axes(self) -> None:
+        """Those within a row, and tiny rows that come last or share some work. Other rows may as well be threads."""
+        folds = self.kernel.folds
+        inner = (node for outer in folds for node in nodes_of(outer.src[0], Ops.FOLD) if node.ranges - outer.ranges)
+        nested = {axis for node in inner for axis in node.bound_ranges if points([axis]) <= MAX_NESTED}
+        for axis in reversed(self.free):
+            extent, shares = extent_of(axis), any(axis not in node.ranges for node in folds)
+            wanted = axis not in self.axes.scanned and (axis not in self.axes.rows or shares or axis is self._rows[0])
+            fits = isinstance(extent, int) and 0 < extent * math.prod(self.held.values()) <= MAX_UNROLLED
+            if wanted and fits and (is_tiny(axis) or axis in nested):
+                self.held[axis] = upper(extent)
+        self.free = [axis for axis in self.free if axis not in self.held]
+
     def _along_rows(self, fast: UOp) -> None:
         inner = self._inner_axes(fast)
-        self._share_loads()
-        self.lanes = {axis: self._aligned_lanes(axis, self._heavy) for axis in inner}
+        self.lanes = {axis: self._aligned_lanes(axis) for axis in inner}
         vectors, lanes = self._steps(fast), self.lanes[fast]
         if self.axes.scanned:
-            self.threads[fast] = _fitting(
-                vectors, BLOCK if self._spare * BLOCK >= 1 else self.target.max_threads, MIN_SIDE
-            )
-            return
+            group = _fitting(vectors, BLOCK if self._spare * BLOCK >= 1 else MAX_BLOCK, MIN_SIDE)
+            return self._share(inner, group, False)
         revisits = len(self.kernel.folds) > 1 or fast in self.axes.stored
-        most = self.target.max_threads if revisits else BLOCK
-        group = min(max(_power_above(vectors * lanes / ROW_SHARE), min(MIN_SIDE, _power_above(vectors))), most)
-        if self._shares_rows:
-            group = min(group, BLOCK // 2)
-        while group < min(vectors, self.target.max_threads) and 4 * group * self._spare < 1:
+        group = max(
+            _power_above(vectors * lanes / ROW_SHARE), _fitting(vectors, 2 * MIN_SIDE // min(lanes, 2), MIN_SIDE)
+        )
+        group = min(group, MAX_BLOCK if revisits or self._spare * BLOCK < 1 else BLOCK)
+        while group < min(vectors, BLOCK) and 4 * group * self._spare < 1:
             group *= 2
-        self._share(inner, group, MAX_HELD if revisits and not self._shares_rows else 0)
+        self._share(inner, group, revisits)
 
-    @property
-    def _shares_rows(self) -> bool:
-        """Whether a thread's tile already spans several rows."""
-        return math.prod(count for axis, count in self.held.items() if axis in self.axes.rows) > 1
-
-    def _share(self, inner: list[UOp], group: int, most_held: int) -> None:
-        """Give a group the axes within a row. Each is held whole if it fits, and is otherwise a loop of short tiles."""
-        taken = math.prod(self.held.values())
+    def _share(self, inner: list[UOp], group: int, revisits: bool) -> None:
+        """Give a group the axes within a row. One that is swept again is held whole if it fits; others are loops."""
+        taken = math.prod(self.held.values()) * math.prod(self.lanes.get(axis, 1) for axis in self.axes.rows)
+        room = MAX_TILE // (2 if self._weight > 2 * HEAVY else 1) // taken
         for axis in inner:
-            self.threads[axis] = group
-            lanes = max(self.lanes.get(axis, 1), *(self.lanes.get(row, 1) for row in self.axes.rows), 1)
-            steps, short = (
-                self._steps(axis),
-                max(ROW_SHARE // (2 if self._weight > 2 * HEAVY else 1) // (lanes * taken), 1),
-            )
-            whole = upper(extent_of(axis)) <= points([axis]) and steps * lanes * taken <= most_held
-            self.held[axis] = 1 if axis in self.axes.scanned else steps if whole else min(steps, short)
+            self.threads[axis], lanes = group, self.lanes.get(axis, 1)
+            steps, is_bounded = self._steps(axis), upper(extent_of(axis)) <= points([axis])
+            if axis not in self.axes.scanned:
+                whole = revisits and is_bounded and steps * lanes * taken * self._row_bytes(axis) <= MAX_HELD_BYTES
+                self.held[axis] = steps if whole else max(min(steps, room // lanes), 1)
+        room //= self.held.get(inner[0], 1) * self.lanes.get(inner[0], 1)
+        for axis in reversed(self.free):  # so that each step of a short axis's loop has several loads under way
+            if axis in self.hottest and axis not in (*inner, *self.axes.rows, *self.axes.stored):
+                self.held[axis] = _fitting(points([axis]), room)
+                room //= self.held[axis]
 
     def _across_rows(self, fast: UOp) -> None:
-        strided = [a for a in self._heavy if distance(a, fast) > 4 and contiguous_axis(a) in self._rows]
-        self.lanes[fast] = self._aligned_lanes(fast, (access for access in self._heavy if access not in strided))
-        inner = self._inner_axes(None)
-        if not inner and self._spare < 1 / 4:  # a small kernel is soonest done by many threads
-            self.lanes[fast] = 1
+        inner = self._inner_axes()
+        strided = [a for a in self._heavy(fast) if distance(a, fast) > 4 and contiguous_axis(a) in self._rows]
+        if self._spare * points(inner[:1]) >= 2:  # a small kernel is soonest done by many threads
+            self.lanes[fast] = self._aligned_lanes(fast, strided)
         if strided and not inner and (partner := contiguous_axis(strided[0])):
-            return self._transpose(fast, partner, [a for a in strided if contiguous_axis(a) is partner])
-        self._share_loads()
-        length = points(inner[:1])
-        group = 1
-        while inner and group * self._spare < 1 and 4 * group <= length and group < self.target.max_threads // MIN_SIDE:
+            return self._transpose(fast, partner)
+        if self._is_all_pairs:
+            self._share_loads()
+        side, length = MIN_SIDE // min(self.lanes.get(fast, 1), 2), points(inner[:1])
+        group, most = 1, min(length // 2, (MAX_BLOCK if length > BLOCK * MIN_SIDE else BLOCK) // side)
+        while group * self._spare < 1 and 2 * group <= most:
             group *= 2
-        self.threads[fast] = _fitting(self._steps(fast), max(BLOCK // group, MIN_SIDE), MIN_SIDE)
+        self.threads[fast] = _fitting(self._steps(fast), max(BLOCK // group, side), side)
         if inner:
-            self._share(inner, group, MAX_HELD if len(self.kernel.folds) > 1 else 0)
+            self._share(inner, group, len(self.kernel.folds) > 1 and not self._is_all_pairs)
         else:
-            self._keep_memory_busy()
+            self._keep_memory_busy(fast)
+        if self._is_all_pairs:  # each thread takes several neighbouring steps, which it loads as vectors
+            self.adjacent, self.held[inner[0]] = (
+                inner[0],
+                _fitting(length // group, MAX_UNROLLED // math.prod(self.held.values())),
+            )
 
-    def _transpose(self, fast: UOp, partner: UOp, accesses: list[UOp]) -> None:
+    def _share_loads(self) -> None:
+        """Run rows together whose reduction loads the same data."""
+        for axis in self._rows:
+            count = min(REUSE, 2 * MAX_NESTED // math.prod(self.held.values()))
+            shares = any(axis not in load.ranges for load in self._looped)
+            if shares and self._rows_held <= REUSE and self.lanes.get(axis, 1) == 1:
+                self.held[axis] = _fitting(points([axis]), count)
+
+    def _transpose(self, fast: UOp, partner: UOp) -> None:
         """Each thread turns a small block in its registers, and a warp covers whole sectors both ways."""
-        self.turned, self.held[partner] = partner, max(self._aligned_lanes(partner, accesses), 4)
-        self.threads[fast] = _fitting(self._steps(fast), MIN_SIDE if self.lanes[fast] > 1 else 2 * MIN_SIDE, MIN_SIDE)
+        others = [access for access in self.traffic if contiguous_axis(access) is not partner]
+        self.adjacent, self.held[partner] = partner, max(self._aligned_lanes(partner, others), 4)
+        self.threads[fast] = _fitting(self._steps(fast), MIN_SIDE * (1 if self.lanes.get(fast, 1) > 1 else 2), MIN_SIDE)
         self.threads[partner] = _fitting(self._steps(partner), BLOCK // self._block)
 
-    def _keep_memory_busy(self) -> None:
-        """Give each thread several vectors of a large Map kernel, as long as its code stays short."""
-        loaded = sum(load.dtype.itemsize for load in self._heavy if load.op is Ops.LOAD) or 4
-        elements = min(_power_above(BYTES_IN_FLIGHT / loaded), ROW_SHARE if self._weight <= 4 * HEAVY else 4)
-        wanted = min(elements // math.prod((*self.lanes.values(), *self.held.values())), int(self._spare / 2))
-        for axis in self._rows:
+    def _keep_memory_busy(self, fast: UOp) -> None:
+        """Give each thread several vectors of a large Map, as long as its code stays short.
+
+        In a stencil they are neighbouring rows, which share loads.
+        """
+        loads = [access for access in self._heavy(fast) if access.op is Ops.LOAD]
+        loaded = sum(memory.dtype.itemsize for memory in {load.src[0] for load in loads}) or 4
+        elements = min(_power_above(BYTES_IN_FLIGHT / loaded), MAX_TILE if self._weight <= 4 * HEAVY else 4)
+        axes = self._rows
+        if len(axes) > 1 and (self.kernel.folds or len(loads) > 2 * len({load.src[0] for load in loads})):
+            self.adjacent, elements = next(axis for axis in axes if axis is not fast), min(elements, REUSE)
+            axes = [self.adjacent]
+        wanted = min(elements // self._rows_held, int(self._spare / 2))
+        for axis in axes:
             self.held[axis] = _fitting(self._steps(axis), wanted)
             wanted //= self.held[axis]
 
     def _fill_block(self) -> None:
         """Add rows up to a whole block, or to a smaller one where that gives more multiprocessors work."""
+        warp = self.target.warp_size
         for axis in self._rows:
-            most = min(
-                BLOCK // self._block, max(self._blocks // self.target.cores, 2 * self.target.warp_size // self._block)
-            )
+            most = min(BLOCK // self._block, max(self._blocks // self.target.cores, 2 * warp // self._block))
             self.threads[axis] = self.threads.get(axis) or _fitting(self._steps(axis), most)
-        if (short := self.target.warp_size // self._block) > 1:
-            idle = self._rows[:1] or list(self.threads)
-            self.threads.update({axis: self.threads[axis] * short for axis in idle})
+        if (short := warp // self._block) > 1:
+            self.threads.update({axis: self.threads[axis] * short for axis in self._rows[:1] or list(self.threads)})
+
+
+def _axes_of(access: UOp) -> frozenset[UOp]:
+    return access.src[1].ranges

@@ -57,8 +57,8 @@ def gpu_frame(kernel: TileKernel, symbol: str, scopes: Scopes) -> Frame:
     code, nodes, parameters = scopes.code(0), kernel.body.toposort(), ["ptr addrspace(1) %guard"]
     for place, argument in enumerate(kernel.arguments):
         name, is_memory = f"%argument{place}", argument.op is Ops.MEMORY
-        parameters.append(f"{'ptr addrspace(1)' if is_memory else 'i64'} {name}")
-        word = code.value(f"addrspacecast {parameters[-1]} to ptr") if is_memory else name
+        parameters.append(f"{'ptr addrspace(1) align 16' if is_memory else 'i64'} {name}")
+        word = code.value(f"addrspacecast ptr addrspace(1) {name} to ptr") if is_memory else name
         scopes.remember(argument, Value([word], ()))
     for place, view in enumerate(kernel.maps):
         parameters.append(f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %map{place}')

@@ -133,10 +133,14 @@ def nonnegative_value(scopes: Scopes, node: UOp) -> Value:
             base = Value(clamped, base.shape, depth)
         base, dtype = _resized(scopes, base, dtypes.int32), dtypes.int32
     limits = (_ramp(dtype, -start, -parts.lane_step, lanes) for start in parts.offsets)
-    pairs = zip(scopes.spread(base, dtype, parts.shape), limits, strict=True)
-    return Value(
-        [scopes.once(f"icmp sge {type_of(dtype, lanes)} {a}, {b}", depth) for a, b in pairs], parts.shape, depth
-    )
+    least = node.vmin - min(parts.offsets)  # of a row's lanes, but for the row's own offset
+    rows = [
+        constant(dtypes.bool, True, lanes)
+        if least + start >= 0 and node.vmin > INDEX.lowest and scopes.target.is_gpu
+        else scopes.once(f"icmp sge {type_of(dtype, lanes)} {row}, {limit}", depth)
+        for row, limit, start in zip(scopes.spread(base, dtype, parts.shape), limits, parts.offsets, strict=True)
+    ]
+    return Value(rows, parts.shape, depth)
 
 
 def divided(scopes: Scopes, node: UOp, dividend: Value, divisor: Value) -> Value:

@@ -11,13 +11,13 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 
 from jitgrad.ir import DType, Ops, UOp, dtypes
-from jitgrad.ir.affine import all_of, index_of, node_of, upper
+from jitgrad.ir.affine import all_of, index_of, node_of, substitute, upper
 from jitgrad.ir.payloads import Index, Write
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.plan import Kernel, Plan
-from jitgrad.schedule.ranges import dense_offset, estimate, extent_of, fold, load, new_range, points, store
+from jitgrad.schedule.ranges import dense_offset, estimate, extent_of, fold, load, new_range, points, store, stride_of
 
 MAX_IN_TURN = 16
 """So few updates in order, each a round trip to memory, are done sooner than the kernels here are launched."""
@@ -37,7 +37,7 @@ def scatter_atomically(kernel: Kernel, plan: Plan, target: Target) -> Iterator[K
     if in_turn <= MAX_IN_TURN or plenty:
         yield kernel
         return
-    scatter = _Scatter(plan, *written.src[:4], axes, min(in_turn, MAX_UPDATES))
+    scatter = _Scatter(plan, *written.src[:4], axes, axes[count:], min(in_turn, MAX_UPDATES))
     *early, last = scatter.add() if written.arg.accumulate else scatter.overwrite()
     yield from (Kernel.of(*stores, like=kernel, reason=_REASON) for stores in early)
     yield replace(kernel, body=sink(last))
@@ -56,6 +56,8 @@ class _Scatter:
     value: UOp
     mask: UOp
     axes: tuple[UOp, ...]
+    apart: tuple[UOp, ...]
+    """The axes along which no two updates collide."""
     collisions: int
     """The most updates that can go to one place."""
 
@@ -66,24 +68,28 @@ class _Scatter:
     def _write(self, memory: UOp, index: Index, value: UOp, how: Write, *masks: UOp) -> UOp:
         return store(memory, index, value, self.axes, all_of((self.mask, *masks)), how)
 
-    def _elect(self) -> tuple[list[Stores], UOp]:
-        """The kernels that find the last update to each place, and its position for each update."""
+    def _elect(self) -> tuple[list[Stores], Index, UOp]:
+        """The kernels that find the last update to each place; then for any update, that one's number, and if it is it.
+
+        Updates that move whole rows, as those of an embedding do, choose once for the row.
+        """
+        written = self._write(self.memory, index_of(self.index), self.value, Write())
+        across = [axis for axis in self.apart if stride_of(written, axis) and axis not in self.mask.ranges]
+        axes = [axis for axis in self.axes if axis not in across]
         dtype = dtypes.int32 if upper(self.updates) < 2**31 else dtypes.int64
-        last, index = self.plan.new_buffer(dtype, self.memory.arg.size), index_of(self.index)
-        position = node_of(dense_offset(self.axes)).cast(dtype)
+        winners, position = self.plan.new_buffer(dtype, self.memory.arg.size), node_of(dense_offset(axes)).cast(dtype)
+        index = substitute(index_of(self.index), dict.fromkeys(across, 0))
         kernels = [
-            [self._write(last, index, UOp.const(dtype, 0), Write())],
-            [self._write(last, index, position, Write(atomic=Ops.MAX))],
+            [store(winners, index, UOp.const(dtype, 0), axes, self.mask)],
+            [store(winners, index, position, axes, self.mask, Write(atomic=Ops.MAX))],
         ]
-        return kernels, load(last, index, self.mask).cast(dtypes.int64)
+        last, width = load(winners, index, self.mask), element_count(tuple(map(extent_of, across)))
+        return kernels, index_of(last.cast(dtypes.int64)) * width + dense_offset(across), last.eq(position)
 
     def overwrite(self) -> Iterator[Stores]:
-        kernels, last = self._elect()
+        kernels, _, is_last = self._elect()
         yield from kernels
-        yield [self._write(self.memory, index_of(self.index), self.value, Write(), self._is(last))]
-
-    def _is(self, position: UOp) -> UOp:
-        return position.eq(node_of(dense_offset(self.axes)))
+        yield [self._write(self.memory, index_of(self.index), self.value, Write(), is_last)]
 
     def add(self) -> Iterator[Stores]:
         """Sums gather in slots: some for each place, or where the updates are fewer, one for each of them."""
@@ -101,10 +107,10 @@ class _Scatter:
             total = fold(Ops.ADD, sums, [copy] * (copies > 1))
             yield [store(self.memory, index_of(place), total, [place], how=Write(accumulate=True))]
         else:
-            kernels, last = self._elect()
+            kernels, slot, is_last = self._elect()
             yield from kernels
-            total = yield from self._gather(self.updates, index_of(last), dense_offset(self.axes))
-            yield [self._write(self.memory, index, total, Write(accumulate=True), self._is(last))]
+            total = yield from self._gather(self.updates, slot, slot)
+            yield [self._write(self.memory, index, total, Write(accumulate=True), is_last)]
 
     def _gather(self, slots: Index, slot: Index, read: Index) -> Generator[Stores, None, UOp]:
         """Add each update into its `slot`, and return the sum in the slot at `read`."""

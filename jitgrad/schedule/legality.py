@@ -153,8 +153,8 @@ def _thread_faults(axes: Axes, schedule: Schedule, target: Target) -> Iterator[s
     for nest in axes.nests:
         if len(nest & grouped) > 1:
             yield f"{' and '.join(sorted(map(_name, nest & grouped)))} meet, so a group can share only one of them"
-    if schedule.threads > target.max_threads or (grouped and schedule.threads < target.warp_size):
-        yield f"a block has at most {target.max_threads} threads, and whole warps for a group, not {schedule.threads}"
+    if schedule.threads > target.max_threads or 1 < schedule.threads < target.warp_size:
+        yield f"a block has at most {target.max_threads} threads, in whole warps, not {schedule.threads}"
     if schedule.prefetch or any(stage.place is Place.ROW for stage in schedule.stages):
         yield "a GPU keeps a row in its register tile, and neither stages nor prefetches it"
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from jitgrad.ir import DType, Ops, UOp
-from jitgrad.ir.payloads import Index, Memory, Shape
+from jitgrad.ir.payloads import Index, Memory, Shape, Write
 from jitgrad.ir.uop import Origin, sink
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.ranges import nodes_of, reindex
@@ -54,9 +54,7 @@ class Kernel:
     @cached_property
     def is_ordered(self) -> bool:
         """Whether it scans, or scatters to places that may collide."""
-        return any(s.arg.ordered or s.arg.accumulate for s in self.body.src) or any(
-            n.op is Ops.SCAN for n in self.nodes
-        )
+        return any(store.arg != Write() for store in self.body.src) or any(n.op is Ops.SCAN for n in self.nodes)
 
     def renamed(self, buffers: Mapping[UOp, UOp]) -> Kernel:
         if (self.reads | self.writes).isdisjoint(buffers):

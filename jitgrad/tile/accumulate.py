@@ -49,6 +49,11 @@ class Accumulator:
         return self.across(op, reduce(op, value, self.places))
 
 
+def collapsed(op: Ops, value: UOp, valid: UOp, places: Sequence[int]) -> UOp:
+    """A tile's valid elements, reduced over the axes at `places`."""
+    return reduce(op, select(valid, value, filled(op, value.dtype, ())), places)
+
+
 @dataclass(frozen=True)
 class BlockedSum(Accumulator):
     """A long sum of floats: short runs are added into `wide` totals, so that the error does not grow with length."""

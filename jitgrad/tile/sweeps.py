@@ -19,7 +19,7 @@ from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.fusion import row_axes
 from jitgrad.schedule.loops import Kind, Schedule
 from jitgrad.schedule.ranges import dense_strides, extent_of, nodes_of, offset, stride_of
-from jitgrad.tile.accumulate import Accumulator, BlockedSum, FirstMaximum, filled
+from jitgrad.tile.accumulate import Accumulator, BlockedSum, FirstMaximum, collapsed, filled
 from jitgrad.tile.builder import (
     CACHE_LINE,
     Builder,
@@ -123,13 +123,10 @@ class Sweeps:
                 self._nest(scope, axes, stores, partial(Scope.store, stores=stores, only=self._writers(scope, axes)))
         scope.staged.clear()
 
-    def _group(self, axes: Iterable[UOp]) -> Team:
-        """The threads that share these axes of a row between them."""
-        return next((self.tiles[axis].team for axis in axes if axis in self.grouped), Team())
-
     def _writers(self, scope: Scope, axes: Iterable[UOp]) -> UOp:
         """What a whole group computes alike, one of its threads stores."""
-        return TRUE if self._group(axes).count > 1 else self._group(self.grouped).leads(scope.builder.thread)
+        alike = self.grouped and set(axes).isdisjoint(self.grouped)
+        return self.tiles[self.grouped[0]].team.leads(scope.builder.thread) if alike else TRUE
 
     def _run_folds(self, roots: Sequence[UOp], scope: Scope, coming: Sequence[UOp]) -> None:
         """Run every reduction under `roots` that needs none of the `coming` ranges."""
@@ -178,7 +175,13 @@ class Sweeps:
                 if whole:
                     value = _spread(value, inner, whole)
                     value = reduce(node.arg, value, [place for axis in whole for place in self.tiles[axis].places])
-                following += each.step(own, value, position, valid) if looped else (value,)
+                if looped and self._collapses(node):
+                    places = [place for axis in looped for place in self.tiles[axis].places]
+                    following += each.step(
+                        own, collapsed(node.arg, _spread(value, inner, looped), valid, places), position, TRUE
+                    )
+                else:
+                    following += each.step(own, value, position, valid) if looped else (value,)
             return tuple(following)
 
         start = tuple(value for each in accumulators for value in each.start())
@@ -214,11 +217,21 @@ class Sweeps:
             inside *= max(tiles, 1)
         return None
 
+    def _collapses(self, node: UOp) -> bool:
+        """Whether each tile is reduced before it joins the running result. A GPU has other warps to hide latency."""
+        return self.schedule.threads > 1 and node.arg is not Ops.ARGMAX
+
     def _accumulator(self, scope: Scope, node: UOp, looped: Sequence[UOp], long: bool) -> Accumulator:
         tiles = [self.tiles[axis] for axis in looped]
-        shape = shape_of(*(scope.bindings[axis].index for axis in node.ranges), *(tile.offsets for tile in tiles))
-        together = partial(across, scope.builder, team=self._group(looped))
-        fields = (node.arg, node.src[0].dtype, shape, [place for tile in tiles for place in tile.places], together)
+        kept = [] if self._collapses(node) else tiles
+        shape = shape_of(*(scope.bindings[axis].index for axis in node.ranges), *(tile.offsets for tile in kept))
+
+        def together(op: Ops, value: UOp) -> UOp:
+            for tile in tiles:
+                value = across(scope.builder, op, value, tile.team)
+            return value
+
+        fields = (node.arg, node.src[0].dtype, shape, [place for tile in kept for place in tile.places], together)
         if node.arg is Ops.ARGMAX:
             return FirstMaximum(*fields, dtypes.int32 if looped[0].vmax < 2**30 else dtypes.int64)
         if not long or not _is_float_sum(node):

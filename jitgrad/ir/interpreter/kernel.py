@@ -111,4 +111,7 @@ def run_kernel(sink: UOp, memory: Mapping[UOp, Array], sizes: Mapping[str, int] 
     for store, writes in [(store, run_steps(kernel.value(store, outermost))) for store in sink.src]:
         if writes is not None:
             index, value, mask = writes
-            kernel.memories[store.src[0]].store(index, value, mask, store.arg.accumulate)
+            if store.arg.atomic:
+                kernel.memories[store.src[0]].combine(store.arg.atomic, index, value, mask)
+            else:
+                kernel.memories[store.src[0]].store(index, value, mask, store.arg.accumulate)

@@ -14,6 +14,7 @@ from jitgrad.tile.maths.floats import (
     Nearest,
     bits_of_power,
     copysign,
+    has_close_estimates,
     has_float_instructions,
     nearest,
     odd_series,
@@ -28,8 +29,19 @@ _LOOKUP_SIZES = (("avx512f", 16), ("avx2", 4))
 
 
 def exp(x: UOp, target: Target) -> UOp:
+    if has_close_estimates(x, target):
+        return _estimated_exp(x)
     n, r = _reduce(clamp_exponent(x))
     return _scale(polynomial(r, (1, *coefficients.EXP[x.dtype])), n, target)
+
+
+def _estimated_exp(x: UOp) -> UOp:
+    """`2**n` stays a normal float, and what is left of the exponent takes the result on to a denormal, 0 or inf."""
+    top = x.dtype.max_exponent
+    n = nearest(x.maximum((1 - top) / _LOG2_E).minimum(top / _LOG2_E), _LOG2_E, bias=top)
+    high = x.dtype.convert(_LOG2_E)  # it rounds down, so an infinite x meets no inf - inf
+    rest = x.fma(_LOG2_E - high, x.fma(high, -n.whole))
+    return rest.unary(Ops.EXP2_ESTIMATE) * (n.bits << x.dtype.fraction_bits).bitcast(x.dtype)
 
 
 def precise_exp(x: UOp, target: Target, tail: UOp | None = None, factor: float = 1) -> UOp:

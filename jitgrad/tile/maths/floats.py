@@ -20,6 +20,11 @@ def has_float_instructions(target: Target) -> bool:
     return "avx512f" in target.features
 
 
+def has_close_estimates(x: UOp, target: Target) -> bool:
+    """Whether the target's estimates for `x` are within 2 ulp as they are, denormals apart."""
+    return target.is_gpu and x.dtype is dtypes.float32
+
+
 def bits_of(x: UOp) -> UOp:
     return x.bitcast(SIGNED[x.dtype])
 

@@ -10,7 +10,16 @@ from functools import reduce
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.target import Target
 from jitgrad.tile.maths.exponentials import clamp_exponent, precise_exp
-from jitgrad.tile.maths.floats import binade, copysign, exact_product, has_float_instructions, rarely, sqrt
+from jitgrad.tile.maths.floats import (
+    binade,
+    copysign,
+    exact_product,
+    has_close_estimates,
+    has_float_instructions,
+    rarely,
+    smallest_normal,
+    sqrt,
+)
 from jitgrad.tile.maths.logarithms import precise_log
 
 _COMMON_EXPONENT_BITS = 6
@@ -18,10 +27,22 @@ _COMMON_EXPONENT_BITS = 6
 
 
 def _estimates_rsqrt(x: UOp, target: Target) -> bool:
-    return x.dtype is dtypes.float32 and has_float_instructions(target)
+    return has_close_estimates(x, target) or (x.dtype is dtypes.float32 and has_float_instructions(target))
+
+
+def _is_never_denormal(x: UOp) -> bool:
+    """Whether it ends by adding a constant such as an epsilon: what cancels with that is coarser than a denormal."""
+    addends = x.src if x.op is Ops.ADD else x.src[2:] if x.op is Ops.FMA else ()
+    least = smallest_normal(x.dtype) * 4.0 ** (x.dtype.fraction_bits + 2)
+    return any(addend.op is Ops.CONST and abs(addend.arg) >= least for addend in addends)
 
 
 def rsqrt(x: UOp, target: Target) -> UOp:
+    if has_close_estimates(x, target):
+        if _is_never_denormal(x):
+            return x.unary(Ops.RSQRT_ESTIMATE)
+        root = (abs(x) < smallest_normal(x.dtype)).where(UOp.const(x.dtype, 2**12), 1)
+        return (x * root * root).unary(Ops.RSQRT_ESTIMATE) * root
     if not _estimates_rsqrt(x, target):
         return 1 / sqrt(x)
     estimate = x.unary(Ops.RSQRT_ESTIMATE)
