@@ -1,14 +1,17 @@
-"""Builds an operation's graph on parameters, checks that it is well formed, and interprets it."""
+"""Builds an operation's graph on parameters, checks that it is well formed, and runs it."""
 
 import numpy as np
 
 from jitgrad import ops
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.interpreter import evaluate
-from jitgrad.ir.payloads import Param
+from jitgrad.ir.interpreter.numbers import from_storage, to_storage
+from jitgrad.ir.payloads import Function, Param
 from jitgrad.ir.uop import sink, toposort
 from jitgrad.ir.verify import verify_graph
 from jitgrad.rewrite import PatternMatcher, UPat, graph_rewrite
+from jitgrad.settings import current_options
+from tests.engine.running import job_for, run_native
 
 
 def param(*shape, dtype=dtypes.float32, number=0):
@@ -50,7 +53,15 @@ def lowered(*roots):
 
 
 def compute(roots, inputs=None, sizes=None):
-    return evaluate(lowered(*roots), inputs or {}, sizes or {})
+    """In the interpreter, or as machine code if pytest was given a device other than the CPU."""
+    roots, inputs = lowered(*roots), inputs or {}
+    if current_options().device == "cpu":
+        return evaluate(roots, inputs, sizes or {})
+    params = {node: node.replace(arg=Param(number, node.shape)) for number, node in enumerate(inputs)}
+    function = Function(tuple(params.values()), sink(roots).substitute(params).src)
+    arrays = [to_storage(np.asarray(array), node.dtype) for node, array in inputs.items()]
+    results = run_native(job_for(function), arrays, sizes)
+    return [from_storage(result, root.dtype) for result, root in zip(results, roots, strict=True)]
 
 
 def run(function, *arguments, **keywords):
