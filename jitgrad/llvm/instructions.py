@@ -107,13 +107,18 @@ class _Writer:
     def _lone_address(self, statement: _Statement, memory: UOp, index: UOp) -> str:
         return self._address(statement, self._places(memory, index, ())[0])
 
-    def _if_first(self, statement: _Statement, mask: UOp | None = None) -> str:
-        """The predicate of an instruction that one thread runs for the block."""
-        thread = self.scopes.once("call i32 @llvm.nvvm.read.ptx.sreg.tid.x()", 0)
-        flag = self.scopes.once(f"icmp eq i32 {thread}, 0", 0)
+    def _write_for_one(self, statement: _Statement, text: str, mask: UOp | None = None) -> None:
+        """PTX that one thread runs for the block. The shuffle and the election tell ptxas that it is only one."""
+        once = self.scopes.once
+        warp = once(f"lshr i32 {once('call i32 @llvm.nvvm.read.ptx.sreg.tid.x()', 0)}, 5", 0)
+        warp = once(f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, i32 {warp}, i32 0, i32 31)", 0)
+        flag = once(f"icmp eq i32 {warp}, 0", 0)
         if mask is not None:
-            flag = self.scopes.once(f"and i1 {flag}, {self.scopes.known[mask].rows[0]}", self.scopes.depth)
-        return f"@{statement.take('i1', flag)}"
+            flag = once(f"and i1 {flag}, {self.scopes.known[mask].rows[0]}", self.scopes.depth)
+        election = (
+            f"@!{statement.take('i1', flag)} bra.uni past${{:uid}}; elect.sync _|one, -1; @!one bra past${{:uid}}"
+        )
+        statement.write(f"{{ .reg .pred one; {election}; {text}; past${{:uid}}: }}")
 
     def _words(self, fragments: UOp) -> list[list[str]]:
         """The register of each 8 by 8 matrix of 16-bit fragments, row by row."""
@@ -148,12 +153,12 @@ class _Writer:
     def reset_signal(self, how: instructions.ResetSignal, signals: UOp, slot: UOp) -> None:
         statement = _Statement(self.code)
         signal = self._lone_address(statement, signals, slot)
-        statement.write(f"{self._if_first(statement)} mbarrier.init.shared::cta.b64 {signal}, 1;")
+        self._write_for_one(statement, f"mbarrier.init.shared::cta.b64 {signal}, 1")
 
     def arrive(self, how: instructions.Arrive, signals: UOp, slot: UOp, mask: UOp) -> None:
         statement = _Statement(self.code)
         signal = self._lone_address(statement, signals, slot)
-        statement.write(f"{self._if_first(statement, mask)} mbarrier.arrive.shared::cta.b64 _, {signal};")
+        self._write_for_one(statement, f"mbarrier.arrive.shared::cta.b64 _, {signal}", mask)
 
     def await_signal(self, how: instructions.AwaitSignal, signals: UOp, slot: UOp, parity: UOp) -> None:
         statement = _Statement(self.code)
@@ -169,15 +174,15 @@ class _Writer:
 
     def copy_box(self, how: instructions.CopyBox, shared: UOp, place: UOp, memory: UOp, mask: UOp, *rest: UOp) -> None:
         statement, size = _Statement(self.code), how.map.box[0] * how.map.box[1] * memory.dtype.itemsize
-        first, signal = self._if_first(statement, mask), self._lone_address(statement, *rest[:2])
+        signal = self._lone_address(statement, *rest[:2])
         operands = f"{self._lone_address(statement, shared, place)}, {self._box(statement, how, rest[2:])}, {signal}"
         name = f"cp.async.bulk.tensor.{len(how.map.box)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        statement.write(f"{first} mbarrier.expect_tx.shared::cta.b64 {signal}, {size}; {first} {name} {operands};")
+        self._write_for_one(statement, f"mbarrier.expect_tx.shared::cta.b64 {signal}, {size}; {name} {operands}", mask)
 
     def store_box(self, how: instructions.StoreBox, shared: UOp, place: UOp, memory: UOp, *corner: UOp) -> None:
         statement, name = _Statement(self.code), f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
         operands = f"{self._box(statement, how, corner)}, {self._lone_address(statement, shared, place)}"
-        statement.write(f"{self._if_first(statement)} {name} {operands};")
+        self._write_for_one(statement, f"{name} {operands}")
 
     def load_matrices(self, how: instructions.LoadMatrices, shared: UOp, index: UOp) -> list[str]:
         rows, columns, _ = how.shape

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -69,7 +70,8 @@ class Feed:
         if axes := self.box_axes:
             return lambda sheet, signal: self._copy_boxes(corner, axes, sheet, signal)
         if layout.swizzled or lies_along(self.value, self.along, self.across) is self.along:
-            spread = Spread.over(builder, layout.lines, layout.length, run_length(self.value, self.along))
+            width = math.gcd(run_length(self.value, self.along), layout.width)
+            spread = Spread.over(builder, layout.lines, layout.length, width)
             line, place = spread.line, spread.place
         else:
             spread = Spread.over(builder, layout.length, layout.lines, 1, _ABREAST_TO_TURN)
