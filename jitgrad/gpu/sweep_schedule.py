@@ -38,6 +38,8 @@ MAX_UNROLLED = 49
 """Points of tiny axes that are run with no loop: a window of 7 by 7."""
 REUSE = 4
 """Rows that run together to share the loads of a reduction."""
+MAX_PAIRS = 96
+"""Terms that a thread computes in one step of an all-pairs sum, beside which the loop's own instructions vanish."""
 MIN_SIDE = 8
 """Threads along an axis of float32 that fill a sector."""
 MAX_NESTED = 16
@@ -246,10 +248,9 @@ class SweepPlanner:
         else:
             self._keep_memory_busy(fast)
         if self._is_all_pairs:  # each thread takes several neighbouring steps, which it loads as vectors
-            self.adjacent, self.held[inner[0]] = (
-                inner[0],
-                _fitting(length // group, MAX_UNROLLED // math.prod(self.held.values())),
-            )
+            self.adjacent = inner[0]
+            self.held.pop(inner[0], None)
+            self.held[inner[0]] = _fitting(length // group, MAX_PAIRS // math.prod(self.held.values()))
 
     def _share_loads(self) -> None:
         """Run rows together whose reduction loads the same data."""

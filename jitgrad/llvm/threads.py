@@ -155,54 +155,77 @@ def _memory_of(access: UOp) -> UOp:
     return access.src[0].src[0] if access.src[0].op is Ops.AFTER else access.src[0]
 
 
-def _rows(
-    scopes: Scopes, node: UOp, dtype: DType, mask: Value, shape: Shape, least_depth: int
-) -> tuple[Iterator[list[_Piece]], int]:
-    """The pieces of each row of a LOAD or STORE, and the scope that they go in."""
-    base, parts, lanes = scopes.known[node.src[0]], parts_of(node.src[1], shape), lanes_of(shape)
-    starts = (
-        row_addresses(scopes, base, type_of(dtype), parts) if parts.is_regular else index_value(scopes, node.src[1])
-    )
-    depth, widest = max(least_depth, scopes.place(base, starts, mask)), 1
-    if parts.is_regular and parts.lane_step == 1 and mask.lanes == 1 and not (node.arg and node.arg.atomic):
-        factors = (coefficient * math.prod(map(_factor_of, product)) for product, coefficient in parts.terms)
-        widest = math.gcd(lanes, _WIDEST // dtype.itemsize, *factors)
-    code, space = scopes.code(depth), _memory_of(node).arg.space
+class _Access:
+    """A LOAD or STORE of `dtype`, as a first address or a vector of indices, an offset and a mask for each row."""
 
-    def pieces(start: str, offset: int, flags: str) -> Iterator[_Piece]:
-        width = math.gcd(widest, offset)
-        for lane in range(0, lanes, width):
-            if parts.is_regular:
-                pointer, step = start, str(offset + lane * parts.lane_step)
+    def __init__(self, scopes: Scopes, node: UOp, dtype: DType, mask: Value, shape: Shape, least_depth: int) -> None:
+        self.scopes, self.node, self.dtype, self.lanes = scopes, node, dtype, lanes_of(shape)
+        self.base, self.parts = scopes.known[node.src[0]], parts_of(node.src[1], shape)
+        self.one_flag = mask.lanes == 1
+        self.alignment = 1
+        """The elements that the first addresses are sure to be a multiple of, up to the widest access."""
+        if self.parts.is_regular:
+            starts = row_addresses(scopes, self.base, type_of(dtype), self.parts)
+            factors = (coefficient * math.prod(map(_factor_of, product)) for product, coefficient in self.parts.terms)
+            self.alignment = 1 if node.arg and node.arg.atomic else math.gcd(_WIDEST // dtype.itemsize, *factors)
+        else:
+            starts = index_value(scopes, node.src[1])
+        self.depth = max(least_depth, scopes.place(self.base, starts, mask))
+        self.code = scopes.code(self.depth)
+        firsts = starts.rows if self.parts.is_regular else scopes.spread(starts, dtypes.int64, shape)
+        masks = scopes.spread(mask, dtypes.bool, (*shape[:-1], mask.lanes))
+        self.rows = list(zip(firsts, self.parts.offsets, masks, strict=True))
+
+    def _piece(self, pointer: str, step: int | str, width: int, flag: str) -> _Piece:
+        address = self.scopes.once(f"getelementptr {type_of(self.dtype)}, ptr {pointer}, i64 {step}", self.depth)
+        return _Piece(self.code, self.dtype, width, _memory_of(self.node).arg.space, address, flag)
+
+    def pieces(self, start: str, offset: int, flags: str) -> Iterator[_Piece]:
+        """Those of one row."""
+        step = self.parts.lane_step
+        width = math.gcd(self.alignment, self.lanes, offset) if step == 1 and self.one_flag else 1
+        for lane in range(0, self.lanes, width):
+            flag = flags if self.one_flag else _part(self.code, dtypes.bool, flags, self.lanes, lane, 1)
+            if self.parts.is_regular:
+                yield self._piece(start, offset + lane * step, width, flag)
             else:
-                pointer, step = base.rows[0], _part(code, dtypes.int64, start, lanes, lane, 1)
-            address = scopes.once(f"getelementptr {type_of(dtype)}, ptr {pointer}, i64 {step}", depth)
-            flag = flags if mask.lanes == 1 else _part(code, dtypes.bool, flags, lanes, lane, 1)
-            yield _Piece(code, dtype, width, space, address, flag)
+                yield self._piece(
+                    self.base.rows[0], _part(self.code, dtypes.int64, start, self.lanes, lane, 1), 1, flag
+                )
 
-    firsts = starts.rows if parts.is_regular else scopes.spread(starts, dtypes.int64, shape)
-    masks = scopes.spread(mask, dtypes.bool, (*shape[:-1], mask.lanes))
-    return (list(pieces(*row)) for row in zip(firsts, parts.offsets, masks, strict=True)), depth
+    def _loaded(self, piece: _Piece) -> str:
+        """The rows of a stencil's tile share most of their loads."""
+        if (key := (self.node.src[0], piece.address, piece.flag, piece.lanes, self.depth)) not in self.scopes.known:
+            self.scopes.remember(key, Value([piece.load()], (), self.depth))
+        return self.scopes.known[key].rows[0]
+
+    def load(self) -> Iterator[str]:
+        rows = set(self.rows)
+        for start, offset, flag in self.rows:
+            if self.lanes > 1:
+                pieces = list(self.pieces(start, offset, flag))
+                yield _joined(self.code, self.dtype, [*map(self._loaded, pieces)], pieces[0].lanes)
+                continue
+            width = self.alignment  # rows of one element that lie together, such as a point's coordinates, load as one
+            while not rows.issuperset((start, offset // width * width + lane, flag) for lane in range(width)):
+                width //= 2
+            whole = self._loaded(self._piece(start, offset // width * width, width, flag))
+            yield _part(self.code, self.dtype, whole, width, offset % width, 1)
 
 
 def load_rows(scopes: Scopes, node: UOp, dtype: DType, mask: Value, shape: Shape) -> Value:
     """A LOAD, as elements of the dtype that memory holds."""
-    rows, depth = _rows(scopes, node, dtype, mask, shape, scopes.guard_depth)
-    values = []
-    for row in rows:
-        keys = [(node.src[0], piece.address, piece.flag, piece.lanes, depth) for piece in row]
-        for key, piece in zip(keys, row, strict=True):
-            if key not in scopes.known:
-                scopes.remember(key, Value([piece.load()], (), depth))
-        values.append(_joined(scopes.code(depth), dtype, [scopes.known[key].rows[0] for key in keys], row[0].lanes))
-    return Value(values, shape, depth)
+    access = _Access(scopes, node, dtype, mask, shape, scopes.guard_depth)
+    return Value(list(access.load()), shape, access.depth)
 
 
 def store_rows(scopes: Scopes, node: UOp, dtype: DType, values: list[str], mask: Value, shape: Shape) -> None:
-    for row, value in zip(_rows(scopes, node, dtype, mask, shape, scopes.depth)[0], values, strict=True):
-        for place, piece in enumerate(row):
-            part = _part(piece.code, dtype, value, lanes_of(shape), place * piece.lanes, piece.lanes)
-            piece.store(part, node.arg.atomic)
+    access = _Access(scopes, node, dtype, mask, shape, scopes.depth)
+    for row, value in zip(access.rows, values, strict=True):
+        for place, piece in enumerate(access.pieces(*row)):
+            piece.store(
+                _part(access.code, dtype, value, access.lanes, place * piece.lanes, piece.lanes), node.arg.atomic
+            )
 
 
 def emit_shuffle(scopes: Scopes, node: UOp, value: Value, lane: Value) -> Value:
