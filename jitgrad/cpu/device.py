@@ -37,6 +37,7 @@ DEVICE = Device(
     propose_schedule=propose_schedule,
     groups_kernels=True,
     uses_winograd=True,
+    moves=None,
     target=host_target,
     runs=_runs,
     compile=Compilation,

@@ -10,6 +10,7 @@ from jitgrad.gpu.heuristics import propose_schedule
 from jitgrad.gpu.launch import load_program
 from jitgrad.gpu.library import Compilation, Library
 from jitgrad.gpu.memory import ALIGNMENT, GpuBuffer, synchronize
+from jitgrad.gpu.moves import moves_from
 from jitgrad.gpu.timing import seconds
 from jitgrad.ir.target import Target
 from jitgrad.runtime.device import Device
@@ -26,6 +27,7 @@ DEVICE = Device(
     propose_schedule=propose_schedule,
     groups_kernels=False,
     uses_winograd=False,
+    moves=moves_from,
     target=lambda: driver().target,
     runs=_runs,
     compile=Compilation,

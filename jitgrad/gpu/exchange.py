@@ -98,6 +98,8 @@ def copy_of(array: Any) -> Strided:
         raise ValueError(f"Tensor: the data lies on card {tensor.device_number}, and jitgrad uses only the first")
     dtype = _BY_CODE.get((tensor.code, tensor.bits, tensor.lanes))
     shape, strides = (tuple(each[: tensor.ndim]) if each else None for each in (tensor.shape, tensor.strides))
+    if dtype and strides:  # CuPy divides a negative stride by the element's size as if it had no sign
+        strides = tuple(ctypes.c_int64(each * dtype.itemsize).value // dtype.itemsize for each in strides)
     return _copy(tensor.data + tensor.byte_offset, dtype, shape or (), strides)
 
 

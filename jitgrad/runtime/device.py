@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -38,6 +38,8 @@ class Device:
     """Whether a chain of kernels gains by running block by block in one core's cache."""
     uses_winograd: bool
     """Whether a convolution gains by trading multiplications for traffic."""
+    moves: Callable[[Kernel, Schedule, Target, frozenset[UOp]], Iterable[tuple[str, Schedule]]] | None
+    """A schedule's legal neighbours, if the search's own moves do not suit the device."""
 
     # Compiling and running, on the hardware that is here.
     target: Callable[[], Target]

@@ -243,7 +243,7 @@ def install(monkeypatch):
     """Put the simulator in the card's place."""
     cpu = devices.CPU
     target = replace(cpu.target(), device="cuda")
-    changes = {"propose_schedule": cpu.propose_schedule, "compile": cpu.compile, "runs": cpu.runs}
+    changes = {"propose_schedule": cpu.propose_schedule, "compile": cpu.compile, "runs": cpu.runs, "moves": None}
     monkeypatch.setitem(
         devices.DEVICES, "cuda", replace(devices.device_named("cuda"), target=lambda: target, **changes)
     )

@@ -4,8 +4,12 @@ import shutil
 import struct
 import subprocess
 
+import numpy as np
 import pytest
 
+import jitgrad as jg
+import jitgrad.nn.functional as F
+from jitgrad import nn, optim
 from jitgrad.engine.devices import target_named
 from jitgrad.gpu import checks, timing
 from jitgrad.gpu.parameters import maps_offset
@@ -15,8 +19,8 @@ from jitgrad.llvm.loader import assembly
 needs_ptxas = pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
 
 
-def cubin_of(text, target, folder):
-    (folder / "in.ptx").write_text(assembly(text, target))
+def cubin_of(ptx, target, folder):
+    (folder / "in.ptx").write_text(ptx)
     subprocess.run(["ptxas", "-arch", target.cpu, "in.ptx", "-o", "out.cubin"], check=True, cwd=folder)
     return (folder / "out.cubin").read_bytes()
 
@@ -38,7 +42,22 @@ def test_an_unknown_target_lists_those_of_both_devices():
 @needs_ptxas
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_runtimes_kernels_assemble(name, tmp_path):
-    assert cubin_of(checks.kernel_text(TARGETS[name].capability) + timing.PAUSE, TARGETS[name], tmp_path)
+    target = TARGETS[name]
+    assert cubin_of(assembly(checks.kernel_text(target.capability) + timing.PAUSE, target), target, tmp_path)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_training_step_is_one_module_of_ptx(name, tmp_path):
+    model = nn.Sequential(nn.Linear(64, 96), nn.LayerNorm(96), nn.Dropout(), nn.Linear(96, 10))
+    optimizer = optim.Adam(model.parameters())
+
+    def step(x, labels):
+        F.cross_entropy(model(x), labels).backward()
+        optimizer.step()
+
+    ptx = jg.inspect_ir(step, np.ones((48, 64), np.float32), np.arange(48), level="target", target=name)
+    assert ptx.count(".target") == ptx.count(f".target {name}\n") == 1 and ptx.count(".entry") > 5
+    assert not shutil.which("ptxas") or cubin_of(ptx, TARGETS[name], tmp_path)
 
 
 @needs_ptxas
@@ -46,4 +65,4 @@ def test_the_runtimes_kernels_assemble(name, tmp_path):
 def test_tensor_maps_lie_where_ptxas_puts_them(words, tmp_path):
     text = f"define ptx_kernel void @k({'i64, ' * words} ptr byval([128 x i8]) align 64) {{ ret void }}"
     record = b"\x04\x17\x0c\0" + struct.pack("<IHH", 0, words, maps_offset(words))  # a parameter's number and offset
-    assert record in cubin_of(text, TARGETS["sm_90a"], tmp_path)
+    assert record in cubin_of(assembly(text, TARGETS["sm_90a"]), TARGETS["sm_90a"], tmp_path)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from jitgrad import ops
-from jitgrad.cpu.memory import Buffer
 from jitgrad.engine import Compiled
+from jitgrad.engine.devices import device_named
 from jitgrad.schedule.arena import Arena
 from jitgrad.schedule.ranges import points
 from tests.engine.running import job_for, randn, trace
@@ -58,10 +58,11 @@ def test_the_old_value_is_read_before_it_is_overwritten_with_no_copy():
 def test_a_bad_index_stops_the_call_before_any_update():
     arrays = randn(50), randn(20, 8), np.array([3, 20])
     function = trace(lambda state, table, rows: (ops.add(state, 1), ops.take(table, rows, axis=0)), *arrays)
-    executable = Compiled(job_for(function, updates=[(0, 0)])).bind()
-    buffers = [Buffer.from_numpy(array, param.dtype) for array, param in zip(arrays, function.params, strict=True)]
+    job = job_for(function, updates=[(0, 0)])
+    executable, storage = Compiled(job).bind(), device_named(job.target.device).storage
+    buffers = [storage.from_numpy(array, param.dtype) for array, param in zip(arrays, function.params, strict=True)]
     with pytest.raises(IndexError):
-        executable.call(*(buffer.address for buffer in (*buffers, Buffer(*executable.outputs[0]))))
+        executable.call_and_check(*(buffer.address for buffer in (*buffers, storage(*executable.outputs[0]))))
     np.testing.assert_array_equal(buffers[0].view(), arrays[0])
 
 

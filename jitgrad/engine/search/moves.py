@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from jitgrad.engine.devices import device_named
 from jitgrad.engine.search.space import Space
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import TRUE, upper
@@ -31,6 +32,9 @@ MAX_COPY_GROWTH = 2
 
 def moves_from(space: Space, schedule: Schedule) -> dict[str, Schedule]:
     """The kinds of move take turns, so that a search that is cut short has tried the likeliest of each."""
+    if own := device_named(space.target.device).moves:
+        moves = own(space.kernel, schedule, space.target, space.task.constants)
+        return {name: changed for name, changed in moves if changed != schedule}
     kinds = (kind(space, schedule) for kind in (_CONTRACT_MOVES if schedule.contract else _SWEEP_MOVES))
     found: dict[Schedule, str] = {}
     for name, changed in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*kinds))):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -31,5 +32,11 @@ def ratio(ours: Sequence[float], theirs: Sequence[float], quantile: float = 0.5)
 
 
 def clearly_faster(ours: Sequence[float], theirs: Sequence[float]) -> bool:
-    """By a margin in the middle round, in three rounds out of four, and at its best, which no noise can improve."""
-    return ratio(ours, theirs) < CLEAR_GAIN and ratio(ours, theirs, 0.75) < 1 and min(ours) < min(theirs)
+    """By a margin in the middle round, in three rounds out of four, and at its best, which no noise can improve.
+
+    The margin is at least what their time usually changes by from one round to the next.
+    """
+    pairs = list(itertools.pairwise(theirs))
+    steadiness = ratio(list(map(min, pairs)), list(map(max, pairs)))
+    by_a_margin = ratio(ours, theirs) < min(CLEAR_GAIN, steadiness)
+    return by_a_margin and ratio(ours, theirs, 0.75) < 1 and min(ours) < min(theirs)

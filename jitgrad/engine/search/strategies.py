@@ -110,7 +110,7 @@ def grid_search(space: Space, judge: Judge, grid: Grid) -> None:
     choices = dict(grid)
     names = [name for name in GRID_EDITS if name in choices]
     for values in itertools.product(*(choices[name] for name in names)):
-        if judge.expired:
+        if judge.expired or judge.default.schedule.pipeline:  # whose parts must fit the tensor cores together
             return
         schedule = judge.default.schedule
         for name, value in zip(names, values, strict=True):

@@ -10,7 +10,7 @@ from typing import Any
 
 from jitgrad.engine import plain, store
 from jitgrad.engine.search.task import Task
-from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
+from jitgrad.schedule.loops import Copies, Dots, Kind, Loop, Pipeline, Place, Schedule, Stage
 from jitgrad.settings import Options
 
 REMEMBERED = 4096
@@ -46,13 +46,20 @@ def _encoded(task: Task, schedule: Schedule) -> list[Any]:
     number = {node: place for place, node in enumerate([None, *task.kernel.nodes])}
     loops = [(number[loop.axis], loop.kind.value, loop.count) for loop in schedule.loops]
     stages = [(number[s.value], s.place.value, number[s.axis], s.width, number[s.across]) for s in schedule.stages]
-    return [loops, stages, {name: value for name, value in vars(schedule).items() if name not in ("loops", "stages")}]
+    others = {name: value for name, value in vars(schedule).items() if name not in ("loops", "stages", "pipeline")}
+    pipeline = vars(schedule.pipeline) if schedule.pipeline else {}
+    return [loops, stages, {name: getattr(value, "value", value) for name, value in pipeline.items()}, others]
 
 
 def _decoded(task: Task, fields: list[Any]) -> Schedule:
-    (loops, stages, others), nodes = fields, list[Any]([None, *task.kernel.nodes])
+    (loops, stages, pipeline, others), nodes = fields, list[Any]([None, *task.kernel.nodes])
     return Schedule(
         tuple(Loop(nodes[axis], Kind(kind), count) for axis, kind, count in loops),
         tuple(Stage(nodes[v], Place(place), nodes[a], width, nodes[b]) for v, place, a, width, b in stages),
+        pipeline=_pipeline(**pipeline) if pipeline else None,
         **others,
     )
+
+
+def _pipeline(dots: str, copies: str, **counts: int) -> Pipeline:
+    return Pipeline(Dots(dots), Copies(copies), **counts)

@@ -12,6 +12,7 @@ import pytest
 import jitgrad as jg
 import jitgrad.nn.functional as F
 from jitgrad import ops
+from jitgrad.cpu.targets import host_target
 from jitgrad.engine.pipeline import plan_function
 from jitgrad.engine.search import driver, search_function, winners
 from jitgrad.ir.payloads import Function
@@ -33,7 +34,7 @@ def _no_winners():
 def searched(cost, options=GRID, widths=(1000, 2000)):
     """The vectors in a tile of each of some unrelated kernels, and the device."""
     params = tuple(param(number, (width,)) for number, width in enumerate(widths))
-    job, device = job_for(Function(params, tuple(map(ops.exp, params)))), Model(cost)
+    job, device = job_for(Function(params, tuple(map(ops.exp, params))), replace(host_target(), cores=2)), Model(cost)
     revise = search_function(lambda each: plan_function(replace(job, revise=each)), rig_of(device), options)
     return [vectors(kernel) for kernel in plan_function(replace(job, revise=revise)).steps], device
 
@@ -167,7 +168,7 @@ def test_a_search_leaves_the_users_tensors_alone():
 
     assert (bump(at).numpy() == 1).all() and (x.numpy() == 1).all()
     with pytest.raises(IndexError):
-        bump(np.array([30, 0, 0]))
+        bump(np.array([30, 0, 0])).numpy()
 
 
 def test_another_machines_code_is_not_run(capsys):

@@ -1,0 +1,62 @@
+"""The steps of a search on a GPU: given a schedule, its neighbours, each under a name that says what changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jitgrad.gpu.contract_schedule import TILINGS, PipelinePlanner
+from jitgrad.ir import UOp
+from jitgrad.ir.target import Target
+from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.legality import longest, objection, tile_rows, tile_size
+from jitgrad.schedule.loops import Kind, Schedule
+from jitgrad.schedule.plan import Kernel
+
+Moves = Iterator[tuple[str, Schedule]]
+
+TILINGS_TRIED = 16
+"""The heuristics' estimate is rarely so far off that the best tiling is not among this many."""
+MOST_ROWS = 16
+"""A thread that holds more vectors of each value than this spills its registers."""
+
+
+def moves_from(kernel: Kernel, schedule: Schedule, target: Target, constants: frozenset[UOp]) -> Moves:
+    """All are legal. Attention keeps the schedule that it has."""
+    axes = Axes(kernel)
+    if schedule.pipeline is None:
+        yield from (move for move in _sweep_moves(axes, schedule) if objection(axes, move[1], target) is None)
+    elif axes.contraction:
+        yield from _tilings(PipelinePlanner(kernel, axes.contraction, target, constants, may_pack=True))
+
+
+def _sweep_moves(axes: Axes, schedule: Schedule) -> Moves:
+    """Twice or half the threads along an axis, or each thread's share of it, or the one at the cost of the other."""
+    most = max(MOST_ROWS, *(tile_rows(schedule, nest) for nest in axes.nests))
+    for axis in dict.fromkeys(schedule.axes(Kind.VECTOR, Kind.GROUP, Kind.LOCAL)):
+        kind = Kind.LOCAL if axis in axes.rows else Kind.GROUP
+        for threads_scale, rows_scale in ((1, 2), (1, 0.5), (2, 0.5), (0.5, 2), (2, 1), (0.5, 1)):
+            threads = int(schedule.count(axis, kind) * threads_scale)
+            rows = int(schedule.count(axis, Kind.UPCAST) * rows_scale)
+            if threads and rows:
+                changed = _with_threads(schedule, axis, kind, threads).unroll(axis, rows)
+                fits = tile_size(changed, axis) <= max(2 * longest(axis), tile_size(schedule, axis))
+                if fits and all(tile_rows(changed, nest) <= most for nest in axes.nests):
+                    yield f"{threads} threads of {rows} along r{axis.arg}", changed
+
+
+def _with_threads(schedule: Schedule, axis: UOp, kind: Kind, count: int) -> Schedule:
+    """All of a kernel's group loops have the same threads."""
+    loops = (
+        replace(loop, count=count) if loop.kind is kind and (loop.axis is axis or kind is Kind.GROUP) else loop
+        for loop in schedule.loops
+    )
+    return replace(schedule, loops=tuple(loops))
+
+
+def _tilings(planner: PipelinePlanner) -> Moves:
+    choices = filter(None, (planner.choice(tiling) for dots in planner.units for tiling in TILINGS[dots]))
+    for choice in sorted(choices, key=lambda choice: choice.cycles)[:TILINGS_TRIED]:
+        dots, height, width, depth, *_ = tiling = choice.tiling
+        threads = f"{tiling.down}x{tiling.across}x{tiling.shares} threads"
+        yield f"{dots.value} tile {height}x{width}x{depth} on {threads}", planner.schedule(choice)
