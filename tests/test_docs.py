@@ -7,6 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+GPU_EXAMPLE = re.compile(r'^```python title="needs a GPU"\n(.*?)^```', re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?!https?:)([^)#]+)")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -19,3 +20,12 @@ def test_page(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for example in EXAMPLE.findall(text):
         exec(compile(example, str(page), "exec"), namespace)
+
+
+@pytest.mark.needs_card
+@pytest.mark.cpu_only  # as for a reader, "cuda" is not the default
+def test_the_examples_that_need_a_gpu():
+    pytest.importorskip("torch")
+    namespace = {"__name__": "__main__"}
+    for example in GPU_EXAMPLE.findall((ROOT / "docs" / "gpu.md").read_text(encoding="utf-8")):
+        exec(example, namespace)

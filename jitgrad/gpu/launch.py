@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
-from itertools import compress, count, pairwise, repeat
+from itertools import compress, count, repeat
 from operator import is_not
 from typing import Any
 
@@ -15,7 +14,7 @@ from jitgrad.errors import LateInterrupt
 from jitgrad.gpu.checks import launch_check
 from jitgrad.gpu.driver import Driver, on_card
 from jitgrad.gpu.graphs import Bases, Run
-from jitgrad.gpu.memory import ALIGNMENT, IDLE_SHARE, INLINE_BYTES, GpuBuffer, download, synchronize, upload
+from jitgrad.gpu.memory import ALIGNMENT, IDLE_SHARE, INLINE_BYTES, GpuBuffer, download, upload
 from jitgrad.gpu.parameters import Parameters, base_number
 from jitgrad.ir import dtypes
 from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require, Step
@@ -122,28 +121,31 @@ def _queue(card: Driver, run: Run, bases: Bases, queued: list[int]) -> None:
 
 
 class _Looping:
-    """Other threads queue their work between its runs, so each call has a workspace of its own."""
+    """Other threads queue their work between its runs, so each call has a workspace of its own.
+
+    A run goes on to the next decision, so a loop's body and its condition are one launch.
+    """
 
     def __init__(self, program: Program) -> None:
         self.program, steps = program, program.steps
-        jumps = {number: step for number, step in enumerate(steps) if isinstance(step, Jump)}
-        starts = sorted({0, len(steps), *(number + 1 for number in jumps), *(jump.to for jump in jumps.values())})
-        self.blocks: list[tuple[Run, bool, Jump]] = []
-        """Each run, whether it has checks, and the number of the block that it goes on to."""
-        for start, end in pairwise(starts):
-            jump, checks = jumps.get(end - 1, Jump(end)), any(isinstance(step, Require) for step in steps[start:end])
-            run = _run_of(steps[start:end], program.arguments)
-            self.blocks.append((run, checks, replace(jump, to=starts.index(jump.to))))
+        decisions = [(n, step) for n, step in enumerate(steps) if isinstance(step, Jump) and step.unless]
+        self.runs: dict[int, tuple[Run, int]] = {}
+        """By the number of its first step: each run, and the number of the decision that ends it."""
+        for start in {0, *(n + 1 for n, _ in decisions), *(jump.to for _, jump in decisions)}:
+            end, passed = start, []
+            while end < len(steps) and not (isinstance(step := steps[end], Jump) and step.unless):
+                passed.append(step)
+                end = step.to if isinstance(step, Jump) else end + 1
+            self.runs[start] = _run_of(passed, program.arguments), end
 
     def walk(self, arguments: tuple[Any, ...], last: list[int]) -> None:
-        workspace, flag, number = _Workspace(), np.empty((), np.bool_), 0
+        workspace, flag, steps = _Workspace(), np.empty((), np.bool_), self.program.steps
         bases = workspace.bases(self.program, arguments)
-        while number < len(self.blocks):
-            run, checks, jump = self.blocks[number]
-            if run.launches:
-                _queue(run, bases, last if jump == Jump(len(self.blocks)) else [])
-            if jump.unless is not None:
-                download(flag, bases[base_number(jump.unless, len(arguments))] + jump.unless.offset)
-            elif checks:  # a guard stops the rest of its own run alone
-                synchronize()
-            number = number + 1 if jump.unless is not None and flag else jump.to
+        run, end = self.runs[0]
+        while end < len(steps):
+            jump = steps[end]
+            assert isinstance(jump, Jump) and jump.unless
+            _queue(run, bases, [])
+            download(flag, bases[base_number(jump.unless, len(arguments))] + jump.unless.offset)
+            run, end = self.runs[end + 1 if flag else jump.to]
+        _queue(run, bases, last)

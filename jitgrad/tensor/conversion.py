@@ -45,9 +45,9 @@ def placed(term: Term, device: str) -> Term:
 
 def tensor_term(data: Any, dtype: DType | None = None, device: str | None = None) -> Term:
     """Like `term_of`, but on `device`, or else where the data is, or else on the default device."""
-    is_host = type(data) is np.ndarray
-    term = term_of(data, dtype, device or (default_device() if is_host else None))
-    return placed(term, device or term.kind.device or default_device())
+    term = term_of(data, dtype, usual := device or default_device())
+    wanted = device or term.kind.device or usual
+    return term if term.kind.device == wanted else placed(term, wanted)
 
 
 def term_of(data: Any, dtype: DType | None = None, device: str | None = None) -> Term:

@@ -147,6 +147,8 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Callab
     Keywords are those of `options`: `@jit(threads=1)`.
     """
     Options().changed(**options)
+    if "device" in options:
+        raise TypeError("jit: a function runs where its tensors lie; move them, or call it under options(device=...)")
     if function is None:
         return functools.partial(jit, **options)
     if not callable(function):

@@ -65,6 +65,8 @@ def test_the_default_device(run):
         assert jg.__array_namespace_info__().default_device() == "cuda"
     assert [each.device for each in made] == ["cuda", "cuda", "cuda", "cpu"]
     assert [each.device for each in make(X)] == ["cpu"] * 4
+    with pytest.raises(TypeError, match="runs where its tensors lie"):
+        jg.jit(device="cuda")
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:1", 0])
@@ -240,6 +242,21 @@ def test_while_loop(run):
     count, last = run(halve)(cuda(X))
     assert_on("cuda", last, abs(X) / 2 ** count.item())
     assert count.item() == halve(Tensor(X))[0].item()
+
+
+def test_nested_loops_that_index():
+    table = cuda(np.arange(6))
+
+    def inner(state):
+        count, total = state
+        _, total = jg.while_loop(lambda s: s[0] < count, lambda s: (s[0] + 1, s[1] + table[s[0]]), (0, total))
+        return count + 1, total
+
+    triangle = jg.jit(lambda limit: table[jg.while_loop(lambda s: s[0] < limit, inner, (0, 0))[1]])
+    assert [triangle(limit).item() for limit in (0, 3, 4)] == [0, 1, 4]
+    for limit in (5, 10**9):  # after the loops, and in them
+        with pytest.raises(IndexError):
+            triangle(limit).item()
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

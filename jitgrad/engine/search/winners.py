@@ -61,5 +61,5 @@ def _decoded(task: Task, fields: list[Any]) -> Schedule:
     )
 
 
-def _pipeline(dots: str, copies: str, **counts: int) -> Pipeline:
-    return Pipeline(Dots(dots), Copies(copies), **counts)
+def _pipeline(dots: str, copies: str, **others: Any) -> Pipeline:
+    return Pipeline(Dots(dots), Copies(copies), **others)
