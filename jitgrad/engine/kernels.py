@@ -75,6 +75,7 @@ def compile_kernels(
     compiled = {}
     for kernel, (form, buffers) in forms.items():
         binary = found[form.body, form.schedule, target]
+        buffers |= {size: UOp.const(size.dtype, value) for size, value in kernel.given}
         compiled[kernel] = binary, tuple(buffers.get(argument, argument) for argument in binary.arguments)
     return compiled
 

@@ -67,7 +67,8 @@ class Linker:
                 self._group(step, place)
             else:
                 sizes = {a: Operand("literal", self.sizes[a.arg.name]) for a in step.operands if a.op is Ops.SIZE}
-                operands = tuple(sizes.get(argument) or place(argument) for argument in step.operands)
+                numbers = sizes | {a: Operand("literal", a.arg) for a in step.operands if a.op is Ops.CONST}
+                operands = tuple(numbers.get(argument) or place(argument) for argument in step.operands)
                 self.steps.append(Launch(self._address(step), operands, evaluate(step.tasks, self.sizes), step.needs))
                 self.scratch_bytes = max(self.scratch_bytes, step.needs.scratch_bytes)
                 self.work += UNKNOWN_WORK if step.cycles is None or sizes else step.cycles

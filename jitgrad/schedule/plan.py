@@ -26,10 +26,14 @@ class Kernel:
     schedule: Schedule | None = None
     alone: bool = False
     """Whether it must stay a kernel of its own, for the sake of a write in place."""
+    given: tuple[tuple[UOp, int], ...] = ()
+    """SIZE nodes in the body with known values, which are passed in only so that other kernels can share its code."""
 
     @staticmethod
     def of(*stores: UOp, like: Kernel | None = None, reason: str = "") -> Kernel:
-        return Kernel(sink(stores), like.origins if like else frozenset(), reason or (like.reason if like else ""))
+        if like is None:
+            return Kernel(sink(stores), reason=reason)
+        return Kernel(sink(stores), like.origins, reason or like.reason, given=like.given)
 
     @cached_property
     def nodes(self) -> list[UOp]:

@@ -80,8 +80,9 @@ def run_interpreted(job, arrays, sizes=None, tiles=False):
             partial(run_tiles, build_tiles(k, job.target, VERIFY)) if tiles else partial(run_kernel, k.body)
             for k in members
         ]
+        given = {size.arg.name: value for size, value in members[0].given}
         for block, run in itertools.product(range(blocks), runs):
-            run(memory, {**sizes, BLOCK: block})
+            run(memory, {**sizes, **given, BLOCK: block})
     updates, fresh = dict(job.updates), iter(plan.outputs)
     return [
         memory[plan.inputs[updates[n]] if n in updates else next(fresh)].reshape(

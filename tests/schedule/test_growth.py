@@ -31,3 +31,16 @@ def test_sixty_steps(shape, step):
         return x
 
     assert max(len(kernel.nodes) for kernel in planned(build, randn(*shape)).kernels()) < 2 * MAX_NODES
+
+
+@pytest.mark.parametrize("constants", [(), (1,)])
+def test_a_python_loop_over_slices_compiles_its_step_once(constants):
+    def build(inputs, weight):
+        state, states = ops.getitem(inputs, 0), []
+        for step in range(1, 40):
+            state = ops.tanh(ops.add(ops.linear(state, ops.getitem(weight, step)), ops.getitem(inputs, step)))
+            states.append(state)
+        return ops.stack(states, axis=1)
+
+    plan = planned(build, randn(40, 20, 33), randn(40, 33, 33) / 10, constants=constants)
+    assert len({kernel.canonical()[0].body for kernel in (*plan.preparation, *plan.kernels())}) <= 6

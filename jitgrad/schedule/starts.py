@@ -1,0 +1,68 @@
+"""Kernels that differ only in where they start in their buffers become one kernel, which is told the starts.
+
+A Python loop over `x[t]`, or a `stack` of many parts, would otherwise compile a kernel for each step.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from jitgrad.ir import Ops, UOp
+from jitgrad.ir.affine import index_of, node_of, rebuild, size, terms_of
+from jitgrad.ir.payloads import Index
+from jitgrad.ir.target import Target
+from jitgrad.schedule.plan import Kernel, Plan, Step, varies_by_block
+
+MIN_FAMILY = 4
+"""Fewer kernels than this keep their constants, which prove more about their masks."""
+
+
+def share_starts(plan: Plan, target: Target) -> Plan:
+    if target.is_gpu or len(plan.steps) < MIN_FAMILY:  # a GPU's wide accesses need constant starts
+        return plan
+    families: dict[UOp, list[tuple[Kernel, dict[UOp, int]]]] = defaultdict(list)
+    for step in plan.steps:
+        if isinstance(step, Kernel) and not varies_by_block(step.body):
+            starts = _starts(step)
+            form = _shifted(step, {memory: -start for memory, start in starts.items() if start})
+            families[form.canonical()[0].body].append((step, starts))
+    shared: dict[Step, Kernel] = {}
+    for family in families.values():
+        if len({tuple(starts.values()) for _, starts in family}) >= MIN_FAMILY:
+            columns = list(zip(*(starts.values() for _, starts in family), strict=True))
+            shared.update((kernel, _told(kernel, starts, columns)) for kernel, starts in family)
+    return plan.with_steps(shared.get(step, step) for step in plan.steps)
+
+
+def _starts(kernel: Kernel) -> dict[UOp, int]:
+    """For each buffer, in order of use, the constant in its first access."""
+    starts = dict.fromkeys((node for node in kernel.nodes if node.op is Ops.MEMORY), 0)
+    for access in reversed([*kernel.loads, *kernel.body.src]):
+        starts[access.src[0]] = terms_of(index_of(access.src[1])).get((), 0)
+    return starts
+
+
+def _told(kernel: Kernel, starts: Mapping[UOp, int], columns: Sequence[Sequence[int]]) -> Kernel:
+    """`columns` has, for each buffer, where each kernel of the family starts in it."""
+    shifts: dict[UOp, Index] = {}
+    given: list[tuple[UOp, int]] = []
+    for number, ((memory, start), column) in enumerate(zip(starts.items(), columns, strict=True)):
+        least = min(column)
+        if step := math.gcd(*(each - least for each in column)):
+            steps = size(f"%start{number}", 0, (max(column) - least) // step)
+            shifts[memory] = least + steps * step - start
+            given.append((node_of(steps), (start - least) // step))
+    return replace(_shifted(kernel, shifts), given=tuple(given))
+
+
+def _shifted(kernel: Kernel, shifts: Mapping[UOp, Index]) -> Kernel:
+    rebuilt: dict[UOp, UOp] = {}
+    for node in kernel.nodes if shifts else ():
+        src = [rebuilt[source] for source in node.src]
+        if node.op in (Ops.LOAD, Ops.STORE) and src[0] in shifts:
+            src[1] = node_of(index_of(src[1]) + shifts[src[0]])
+        rebuilt[node] = rebuild(node, src)
+    return replace(kernel, body=rebuilt[kernel.body]) if shifts else kernel
