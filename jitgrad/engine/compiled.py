@@ -109,6 +109,7 @@ class Compiled:
 
 
 def _call_and_wait(call: Callable[..., None], wait: Callable[[], None], *arguments: object) -> None:
+    wait()  # an earlier call's IndexError must not pass for this one's, after which nothing has been written
     done: list[None] = []
     try:
         done += starmap(call, [arguments])  # one step, so Ctrl-C comes either from within the call or after `done`

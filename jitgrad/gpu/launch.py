@@ -27,12 +27,11 @@ _ADDRESSES_ONLY = frozenset({int})
 
 def load_program(program: Program) -> Callable[..., None]:
     """Each argument of the function is an `int` address on the card, or a C-contiguous buffer that is only read."""
-    loops = any(isinstance(step, Jump) for step in program.steps)
-    queue = (
-        _Looping(program).walk
-        if loops
-        else partial(_queue_straight, program, _run_of(program.steps, program.arguments))
-    )
+    queue: Callable[[tuple[Any, ...], list[int]], None]
+    if any(isinstance(step, Jump) for step in program.steps):
+        queue = _Looping(program).walk
+    else:
+        queue = partial(_queue_straight, program, _run_of(program.steps, program.arguments))
 
     def call(*arguments: Any) -> None:
         last: list[int] = []  # gets an item when the last run is queued, which is the one that writes over arguments

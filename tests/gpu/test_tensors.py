@@ -234,6 +234,15 @@ def test_an_eager_index_error_is_raised_at_every_reading():
             picked.numpy()
 
 
+def test_an_earlier_calls_index_error_does_not_repeat_a_write():
+    x, at = cuda([0.0, 0.0]), cuda([1])
+    jg.jit(lambda at: x[at + 5])(at)
+    x += x[at] + 1
+    with pytest.raises(IndexError):
+        x.realize()
+    assert x.tolist() == [1, 1]
+
+
 @both_ways
 def test_while_loop(run):
     def halve(x):
