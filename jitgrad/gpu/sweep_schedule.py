@@ -29,7 +29,7 @@ BYTES_IN_FLIGHT = 32
 ROW_SHARE = 24
 """The most elements of a row for each thread of its group, unless the row is very long."""
 MAX_TILE = 16
-"""The most elements for each thread in one step of a Map or of a loop."""
+"""The most elements for each thread in one step of a Map or of a loop, unless they are only four vectors."""
 MAX_BLOCK = 512
 """Larger blocks were slower on an H100 in every case: a multiprocessor idles while its only block is at a barrier."""
 MAX_HELD_BYTES = 400
@@ -38,7 +38,7 @@ MAX_UNROLLED = 49
 """Points of tiny axes that are run with no loop: a window of 7 by 7."""
 REUSE = 4
 """Rows that run together to share the loads of a reduction."""
-MAX_PAIRS = 96
+MAX_PAIRS = 64
 """Terms that a thread computes in one step of an all-pairs sum, beside which the loop's own instructions vanish."""
 MIN_SIDE = 8
 """Threads along an axis of float32 that fill a sector."""
@@ -216,7 +216,7 @@ class SweepPlanner:
     def _share(self, inner: list[UOp], group: int, revisits: bool) -> None:
         """Give a group the axes within a row. One that is swept again is held whole if it fits; others are loops."""
         taken = math.prod(self.held.values()) * math.prod(self.lanes.get(axis, 1) for axis in self.axes.rows)
-        room = MAX_TILE // (2 if self._weight > 2 * HEAVY else 1) // taken
+        room = max(MAX_TILE, 4 * max(self.lanes.values(), default=1)) // (2 if self._weight > 2 * HEAVY else 1) // taken
         for axis in inner:
             self.threads[axis], lanes = group, self.lanes.get(axis, 1)
             steps, is_bounded = self._steps(axis), upper(extent_of(axis)) <= points([axis])
@@ -237,28 +237,38 @@ class SweepPlanner:
         if strided and not inner and (partner := contiguous_axis(strided[0])):
             return self._transpose(fast, partner)
         if self._is_all_pairs:
-            self._share_loads()
-        side, length = MIN_SIDE // min(self.lanes.get(fast, 1), 2), points(inner[:1])
-        group, most = 1, min(length // 2, (MAX_BLOCK if length > BLOCK * MIN_SIDE else BLOCK) // side)
-        while group * self._spare < 1 and 2 * group <= most:
-            group *= 2
-        self.threads[fast] = _fitting(self._steps(fast), max(BLOCK // group, side), side)
+            return self._pair_up(fast, inner)
+        group = self._side_by_side(fast, inner, BLOCK, 1)
         if inner:
-            self._share(inner, group, len(self.kernel.folds) > 1 and not self._is_all_pairs)
+            self._share(inner, group, len(self.kernel.folds) > 1)
         else:
             self._keep_memory_busy(fast)
-        if self._is_all_pairs:  # each thread takes several neighbouring steps, which it loads as vectors
-            self.adjacent = inner[0]
-            self.held.pop(inner[0], None)
-            self.held[inner[0]] = _fitting(length // group, MAX_PAIRS // math.prod(self.held.values()))
 
-    def _share_loads(self) -> None:
-        """Run rows together whose reduction loads the same data."""
+    def _side_by_side(self, fast: UOp, inner: list[UOp], block: int, fill: int) -> int:
+        """Put threads along `fast`, and give the group that then takes `_spare` up to `fill` in blocks of this size."""
+        side = MIN_SIDE // (2 if self.lanes.get(fast, 1) > 1 or self._is_all_pairs else 1)
+        # A group's results meet in shared memory, which has room for a small tile from each thread.
+        group, most = 1, min(points(inner[:1]) // 2, block // side) if self._rows_held <= MAX_TILE else 1
+        while group * self._spare < fill and 2 * group <= most:
+            group *= 2
+        steps, room = self._steps(fast), block // group
+        # Rows shorter than a warp are left whole, or each block would take a part of every sector.
+        self.threads[fast] = _fitting(steps, room, side if steps > self.target.warp_size else room)
+        return group
+
+    def _pair_up(self, fast: UOp, inner: list[UOp]) -> None:
+        """Each thread takes a few rows that share loads, and several neighbouring steps, which it loads as vectors.
+
+        Small tiles in small blocks were fastest: the more warps are resident, the better they hide the loads.
+        """
+        count = 2 if self.held else REUSE
         for axis in self._rows:
-            count = min(REUSE, 2 * MAX_NESTED // math.prod(self.held.values()))
             shares = any(axis not in load.ranges for load in self._looped)
             if shares and self._rows_held <= REUSE and self.lanes.get(axis, 1) == 1:
                 self.held[axis] = _fitting(points([axis]), count)
+        steps, group = MAX_PAIRS // math.prod(self.held.values()), self._side_by_side(fast, inner, BLOCK // 2, 2)
+        self.threads.update(dict.fromkeys(inner, group))
+        self.adjacent, self.held[inner[0]] = inner[0], _fitting(self._steps(inner[0]), min(steps, MAX_TILE // 2))
 
     def _transpose(self, fast: UOp, partner: UOp) -> None:
         """Each thread turns a small block in its registers, and a warp covers whole sectors both ways."""

@@ -37,7 +37,8 @@ def scatter_atomically(kernel: Kernel, plan: Plan, target: Target) -> Iterator[K
     if in_turn <= MAX_IN_TURN or plenty:
         yield kernel
         return
-    scatter = _Scatter(plan, *written.src[:4], axes, axes[count:], min(in_turn, MAX_UPDATES))
+    memory, index, value, mask = written.src[:4]
+    scatter = _Scatter(plan, memory, index, value, mask, axes, axes[count:], min(in_turn, MAX_UPDATES))
     *early, last = scatter.add() if written.arg.accumulate else scatter.overwrite()
     yield from (Kernel.of(*stores, like=kernel, reason=_REASON) for stores in early)
     yield replace(kernel, body=sink(last))
@@ -69,7 +70,7 @@ class _Scatter:
         return store(memory, index, value, self.axes, all_of((self.mask, *masks)), how)
 
     def _elect(self) -> tuple[list[Stores], Index, UOp]:
-        """The kernels that find the last update to each place; then for any update, that one's number, and if it is it.
+        """The kernels that elect the last update to each place, an update's winner, and whether that is itself.
 
         Updates that move whole rows, as those of an embedding do, choose once for the row.
         """

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from jitgrad.ir import DType, Ops, UOp, dtypes
+from jitgrad.ir.affine import TRUE
 from jitgrad.ir.payloads import identity
-from jitgrad.tile.builder import State, TileShape, expand, reduce, select
+from jitgrad.tile.builder import State, TileShape, expand, reduce, select, shape_of
 
 
 def filled(op: Ops, dtype: DType, shape: TileShape) -> UOp:
@@ -32,11 +33,20 @@ class Accumulator:
     shape: TileShape
     places: Sequence[int]
     across: Callable[[Ops, UOp], UOp]
+    collapses: bool
+    """Whether `places` are reduced at each step instead. That saves a GPU registers, and other warps hide the wait."""
+
+    def _empty(self, dtype: DType) -> UOp:
+        whole = filled(self.op, dtype, self.shape)
+        return filled(self.op, dtype, shape_of(reduce(self.op, whole, self.places))) if self.collapses else whole
 
     def start(self) -> State:
-        return (filled(self.op, self.dtype, self.shape),)
+        return (self._empty(self.dtype),)
 
     def step(self, state: State, value: UOp, position: UOp, valid: UOp) -> State:
+        if self.collapses and self.places:
+            terms = expand(select(valid, value, filled(self.op, self.dtype, ())), self.shape)
+            value, valid = reduce(self.op, terms, self.places), TRUE
         return (select(valid, combine(self.op, state[0], value), state[0]), *state[1:])
 
     def pause(self, state: State) -> State:
@@ -49,11 +59,6 @@ class Accumulator:
         return self.across(op, reduce(op, value, self.places))
 
 
-def collapsed(op: Ops, value: UOp, valid: UOp, places: Sequence[int]) -> UOp:
-    """A tile's valid elements, reduced over the axes at `places`."""
-    return reduce(op, select(valid, value, filled(op, value.dtype, ())), places)
-
-
 @dataclass(frozen=True)
 class BlockedSum(Accumulator):
     """A long sum of floats: short runs are added into `wide` totals, so that the error does not grow with length."""
@@ -61,10 +66,10 @@ class BlockedSum(Accumulator):
     wide: DType
 
     def start(self) -> State:
-        return filled(Ops.ADD, self.dtype, self.shape), self._narrowed(filled(Ops.ADD, self.wide, self.shape))
+        return self._empty(self.dtype), self._narrowed(self._empty(self.wide))
 
     def pause(self, state: State) -> State:
-        return filled(Ops.ADD, self.dtype, self.shape), state[1] + self._narrowed(state[0]).cast(self.wide)
+        return self._empty(self.dtype), state[1] + self._narrowed(state[0]).cast(self.wide)
 
     def finish(self, state: State) -> UOp:
         return self.across(Ops.ADD, reduce(Ops.ADD, self.pause(state)[1], self.places).cast(self.dtype))

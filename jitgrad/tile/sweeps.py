@@ -19,7 +19,7 @@ from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.fusion import row_axes
 from jitgrad.schedule.loops import Kind, Schedule
 from jitgrad.schedule.ranges import dense_strides, extent_of, nodes_of, offset, stride_of
-from jitgrad.tile.accumulate import Accumulator, BlockedSum, FirstMaximum, collapsed, filled
+from jitgrad.tile.accumulate import Accumulator, BlockedSum, FirstMaximum, filled
 from jitgrad.tile.builder import (
     CACHE_LINE,
     Builder,
@@ -32,7 +32,7 @@ from jitgrad.tile.builder import (
     thread_number,
 )
 from jitgrad.tile.scope import Scope
-from jitgrad.tile.threads import Team, across, running
+from jitgrad.tile.threads import Exchanges, Team, across, running
 from jitgrad.tile.walk import Binding, Block, Interior, Remainder, Tile, Walk, interior_of
 
 RUN_LENGTH = 32
@@ -44,7 +44,8 @@ MAX_SPLIT_NODES = 300
 def teams_of(schedule: Schedule) -> dict[UOp, Team]:
     """The threads of a GPU's block that run along each axis."""
     teams: dict[UOp, Team] = {}
-    group, stride = None, 1
+    group: Team | None = None
+    stride = 1
     for loop in reversed(schedule.loops):
         if loop.kind is Kind.LOCAL or (loop.kind is Kind.GROUP and not group):
             teams[loop.axis] = Team(loop.count or 1, stride)
@@ -74,6 +75,8 @@ class Sweeps:
     def __init__(self, body: UOp, schedule: Schedule, blocks: Mapping[UOp, Block]) -> None:
         self.body, self.schedule, self.blocks = body, schedule, blocks
         self.tiles = tiles_of(schedule)
+        self.in_blocks = schedule.threads > 1
+        self.exchanges: Exchanges = {}
         self.grouped = schedule.axes(Kind.GROUP)
         self.order = schedule.axes(Kind.SERIAL, Kind.REDUCE)
         nodes = body.toposort()
@@ -99,7 +102,7 @@ class Sweeps:
     def _walk(self, scope: Scope, axis: UOp) -> Walk:
         tile, extent = self.tiles[axis], scope.index(extent_of(axis))
         walk = Walk(extent, tile, self.blocks.get(axis))
-        if self.schedule.threads > 1:  # masks are cheap there, unless they cut through vectors
+        if self.in_blocks:  # masks are cheap there, unless they cut through vectors
             masks_all = axis in self.rows and extent % tile.run[0] == 0
             return replace(walk, remainder=Remainder.ALWAYS if masks_all else Remainder.SAME)
         if scope.on_border:
@@ -175,13 +178,7 @@ class Sweeps:
                 if whole:
                     value = _spread(value, inner, whole)
                     value = reduce(node.arg, value, [place for axis in whole for place in self.tiles[axis].places])
-                if looped and self._collapses(node):
-                    places = [place for axis in looped for place in self.tiles[axis].places]
-                    following += each.step(
-                        own, collapsed(node.arg, _spread(value, inner, looped), valid, places), position, TRUE
-                    )
-                else:
-                    following += each.step(own, value, position, valid) if looped else (value,)
+                following += each.step(own, value, position, valid) if looped else (value,)
             return tuple(following)
 
         start = tuple(value for each in accumulators for value in each.start())
@@ -217,27 +214,23 @@ class Sweeps:
             inside *= max(tiles, 1)
         return None
 
-    def _collapses(self, node: UOp) -> bool:
-        """Whether each tile is reduced before it joins the running result. A GPU has other warps to hide latency."""
-        return self.schedule.threads > 1 and node.arg is not Ops.ARGMAX
-
     def _accumulator(self, scope: Scope, node: UOp, looped: Sequence[UOp], long: bool) -> Accumulator:
         tiles = [self.tiles[axis] for axis in looped]
-        kept = [] if self._collapses(node) else tiles
-        shape = shape_of(*(scope.bindings[axis].index for axis in node.ranges), *(tile.offsets for tile in kept))
+        shape = shape_of(*(scope.bindings[axis].index for axis in node.ranges), *(tile.offsets for tile in tiles))
 
         def together(op: Ops, value: UOp) -> UOp:
             for tile in tiles:
-                value = across(scope.builder, op, value, tile.team)
+                value = across(scope.builder, op, value, tile.team, self.exchanges)
             return value
 
-        fields = (node.arg, node.src[0].dtype, shape, [place for tile in kept for place in tile.places], together)
+        places = [place for tile in tiles for place in tile.places]
+        fields = (node.arg, node.src[0].dtype, shape, places, together, self.in_blocks)
         if node.arg is Ops.ARGMAX:
             return FirstMaximum(*fields, dtypes.int32 if looped[0].vmax < 2**30 else dtypes.int64)
         if not long or not _is_float_sum(node):
             return Accumulator(*fields)
         steps = math.prod(upper(ceil_div(extent_of(axis), self.tiles[axis].size)) for axis in looped)
-        spares_float64 = self.schedule.threads > 1 and 2 * steps <= RUN_LENGTH**2  # most GPUs are slow at it
+        spares_float64 = self.in_blocks and 2 * steps <= RUN_LENGTH**2  # most GPUs are slow at it
         return BlockedSum(*fields, node.dtype if spares_float64 else dtypes.float64)
 
     # Values that one sweep over a row keeps for the later ones.
@@ -277,7 +270,7 @@ class Sweeps:
             if tile.lanes > 1:
                 prefix = UOp(Ops.CUMULATIVE, local, (value,), Reduction(op, (len(value.shape) - 1,)))
             if tile.team.count > 1:
-                before, total = running(scope.builder, op, total, tile.team)
+                before, total = running(scope.builder, op, total, tile.team, self.exchanges)
                 prefix = prefix.apply(op, before, prefix)
             inner.values[scan] = prefix.apply(op, state[0].cast(local), prefix).cast(scan.dtype)
             inner.store(self.body.src, self._writers(scope, [axis]))

@@ -2,21 +2,26 @@
 
 import re
 from dataclasses import replace
+from random import Random
 
 import numpy as np
 import pytest
 
 from jitgrad import ops
+from jitgrad.engine.pipeline import build_tiles
 from jitgrad.errors import ScheduleError
 from jitgrad.gpu.targets import TARGETS
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import size
 from jitgrad.ir.payloads import Function
+from jitgrad.llvm.emitter import emit_kernel
 from jitgrad.ops import random
-from jitgrad.schedule.legality import check_schedule
+from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.legality import check_schedule, objection
 from jitgrad.schedule.loops import Kind, Loop
+from jitgrad.schedule.plan import Kernel
 from tests.engine.programs import LARGE, Program
-from tests.engine.running import assert_close, expected, job_for, param, randn, trace
+from tests.engine.running import VERIFY, assert_close, expected, job_for, param, randn, trace
 from tests.gpu.products import assemble
 from tests.gpu.sweeps import H100, SMALL, check, kernels_of, ptx_of, run
 from tests.tile.accuracy import REFERENCES, samples, true_values, ulps
@@ -103,6 +108,14 @@ def test_nan_ties_and_infinities(length):
     check(lambda x: (ops.argmax(x, axis=1), ops.max(x, axis=1), ops.argmin(x, axis=0)), x, target=H100)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16", "uint16"])
+def test_the_greatest_of_a_few_short_integers(dtype):
+    x = np.array([[-1], [0], [1]]).astype(dtype)
+    check(lambda x: ops.argmax(ops.pad(x, [(0, 0), (1, 1)]), axis=1), x, target=H100)
+    ptx = ptx_of(trace(lambda x: ops.argmax(ops.pad(x, [(0, 0), (1, 1)]), axis=1), x))
+    assert not re.search(r"(max|min)\.[su]16", ptx)
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((1_000_003,), 0), ((100_003, 3), 0), ((5, 100_003), 1)])
 def test_the_error_of_a_sum_does_not_grow(shape, axis):
     tenths = np.full(shape, 0.1, np.float32)
@@ -154,6 +167,51 @@ def test_a_histogram_and_an_embeddings_gradient_take_many_threads():
         params = param(0, base), param(1, shape, dtypes.int64), param(2, shape)
         for kernel in kernels_of(Function(params, (ops.scatter_add(*params, axis=0),))):
             assert not any(store.arg.ordered for store in kernel.body.src)
+
+
+def test_many_reductions_share_their_shared_memory():
+    def build(x):
+        return sum(ops.max(x * n, axis=0) for n in range(2, 12))
+
+    check(build, randn(64, 512))
+    (kernel,) = kernels_of(function_of(build, (64, 80_000)))
+    assert emit_kernel(build_tiles(kernel, H100, VERIFY), "k", H100).scratch_bytes <= 4096
+
+
+def test_all_pairs():
+    def gravity(position, mass):
+        offset = ops.subtract(ops.reshape(position, (1, -1, 3)), ops.reshape(position, (-1, 1, 3)))
+        pull = ops.multiply(mass, ops.rsqrt(ops.sum(offset * offset, axis=2) + 0.01))
+        return ops.sum(ops.multiply(offset, ops.reshape(pull, (*pull.shape, 1))), axis=1)
+
+    check(gravity, randn(301, 3), randn(301))
+    assert "ld.global.v" in ptx_of(function_of(gravity, (9001, 3), (9001,)))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_schedules(seed):
+    program, choose = Program(1000 + seed), Random(seed).choice
+
+    def rescheduled(kernel, target):
+        walks = [loop for loop in kernel.schedule.loops if loop.kind in (Kind.THREAD, Kind.SERIAL, Kind.REDUCE)]
+        axes = Axes(kernel)
+        for _ in range(0 if kernel.schedule.contract else 50):
+            group, pieces = choose([2, 8, 64]), [Loop(axis, Kind.UPCAST, choose([1, 2, 3, 4])) for axis in axes.all]
+            pieces += (
+                Loop(a, *((Kind.LOCAL, choose([2, 8, 32])) if a in axes.rows else (Kind.GROUP, group)))
+                for a in axes.all
+            )
+            vectors = [Loop(axis, Kind.VECTOR, choose([2, 4])) for axis in axes.all]
+            loops = [loop for loop in [*sorted(pieces, key=lambda _: choose(range(99))), *vectors] if choose([0, 1])]
+            if not objection(axes, schedule := replace(kernel.schedule, loops=(*walks, *loops)), target):
+                return replace(kernel, schedule=schedule)
+        return kernel
+
+    def revise(plan, target):
+        return plan.with_steps(rescheduled(s, target) if isinstance(s, Kernel) else s for s in plan.steps)
+
+    job = replace(job_for(program.function, H100), revise=revise)
+    assert_close(run(job, program.arrays), expected(program.function, program.arrays))
 
 
 def normalized(x, residual, weight):

@@ -42,10 +42,10 @@ def changed(change):
 def test_teams(count, stride):
     team, numbers = Team(count, stride), np.arange(512).reshape(-1, count, stride, 2)
     totals = np.broadcast_to(numbers.sum(1, keepdims=True), numbers.shape).ravel()
-    assert (changed(lambda builder, x: across(builder, Ops.ADD, x, team)) == totals).all()
-    assert (changed(lambda builder, x: running(builder, Ops.ADD, x, team)[1]) == totals).all()
+    assert (changed(lambda builder, x: across(builder, Ops.ADD, x, team, {})) == totals).all()
+    assert (changed(lambda builder, x: running(builder, Ops.ADD, x, team, {})[1]) == totals).all()
     before = (numbers.cumsum(1) - numbers).ravel()
-    assert (changed(lambda builder, x: running(builder, Ops.ADD, x, team)[0]) == before).all()
+    assert (changed(lambda builder, x: running(builder, Ops.ADD, x, team, {})[0]) == before).all()
 
 
 def test_threads_may_leave_a_loop_at_different_times():
