@@ -18,6 +18,7 @@ from jitgrad.ops.neural.normalization import *
 from jitgrad.ops.neural.pooling import *
 from jitgrad.ops.nodes import detach as detach
 from jitgrad.ops.nodes import extent_value as extent_value
+from jitgrad.ops.ordering import *
 from jitgrad.ops.padding import *
 from jitgrad.ops.promotion import Operand as Operand
 from jitgrad.ops.promotion import as_dtype as as_dtype
