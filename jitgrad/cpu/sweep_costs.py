@@ -12,7 +12,7 @@ from jitgrad.ir.affine import upper
 from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.ir.target import Target
 from jitgrad.schedule.axes import Axes
-from jitgrad.schedule.contraction import contiguous_axis, main_load
+from jitgrad.schedule.contraction import contiguous_axis
 from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.ranges import distance, is_tiny, points, stride_of
 
@@ -29,7 +29,7 @@ _COUNTED = ELEMENTWISE | {*ACCESSES, Ops.FOLD, Ops.SCAN, Ops.IDIV, Ops.IMOD}
 class SweepCosts:
     def __init__(self, axes: Axes, target: Target, may_pack: bool) -> None:
         self.axes, self.kernel, self.may_pack = axes, axes.kernel, may_pack
-        self.order = self._loop_order()
+        self.order = axes.in_memory_order
         self.shared: Counter[UOp] = Counter()
         """For each tiny axis, how much work does not vary along it."""
         self.scopes = self._scopes()
@@ -37,17 +37,6 @@ class SweepCosts:
         self._products = {
             node.src[0] for node in self.kernel.folds if node.arg is Ops.ADD and node.src[0].op is Ops.MUL
         }
-
-    def _loop_order(self) -> list[UOp]:
-        """Rows, then the other stored axes, then the reduced ones; each lot in the order that memory has them."""
-        axes, widest = self.axes, max(self.kernel.body.src, key=lambda store: len(store.bound_ranges))
-        free = [axis for axis in axes.stored if axis not in axes.in_order and axis not in axes.scanned]
-        free.sort(key=lambda axis: (axis not in axes.rows, -distance(widest, axis), axis.arg))
-        order = [*axes.in_order, *free, *axes.scanned]
-        for node in reversed(self.kernel.folds):
-            source = main_load(node)
-            order += sorted(node.bound_ranges, key=lambda axis: -distance(source, axis) if source else 0)
-        return sorted(dict.fromkeys(order), key=lambda axis: axis not in axes.deciding)
 
     def _scopes(self) -> dict[UOp, frozenset[UOp]]:
         """The loops around each operation, once it is lifted out of those that it does not vary with."""

@@ -52,7 +52,7 @@ class SweepPlanner:
 
     def _vector_axes(self) -> list[UOp]:
         """The best axis, and others that help and never meet it in one loop nest."""
-        fixed = {*self.axes.in_order, *self.axes.deciding}
+        fixed = {*self.axes.in_order, *self.axes.around_order, *self.axes.deciding}
         costs = {axis: self.costs.total(axis, {}) for axis in reversed(self.order) if axis not in fixed}
         scalar, nests = self.costs.total(None, {}), set(self.scopes.values())
         chosen: list[UOp] = []

@@ -43,6 +43,15 @@ class Axes:
         return store.bound_ranges[: store.arg.ordered]
 
     @cached_property
+    def around_order(self) -> frozenset[UOp]:
+        """A scatter's axes that lie further apart in its updates than those in order, and so are best run outside."""
+        source = main_load(self.kernel.body) if self.in_order else None
+        if source is None:
+            return frozenset()
+        furthest = max(distance(source, axis) for axis in self.in_order)
+        return frozenset(axis for axis in self.stored if distance(source, axis) > furthest > 0)
+
+    @cached_property
     def deciding(self) -> frozenset[UOp]:
         """Those that another's extent depends on."""
         return frozenset().union(*(axis.src[0].ranges for axis in self.all))
@@ -58,7 +67,7 @@ class Axes:
         widest = max(self.kernel.body.src, key=lambda store: len(store.bound_ranges))
         free = [axis for axis in self.stored if axis not in self.in_order and axis not in self.scanned]
         free.sort(key=lambda axis: (axis not in self.rows, -distance(widest, axis), axis.arg))
-        order = [*self.in_order, *free, *self.scanned]
+        order = [*(axis for axis in free if axis in self.around_order), *self.in_order, *free, *self.scanned]
         for node in reversed(self.kernel.folds):
             source = main_load(node)
             order += sorted(node.bound_ranges, key=lambda axis: -distance(source, axis) if source else 0)

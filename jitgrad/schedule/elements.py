@@ -68,7 +68,7 @@ def recipe_for(element: Element, index_value: Callable[[Element], Index]) -> Rec
     if node.op is Ops.GATHER:
         index = tuple(index_value(element_of(source, index, mask)) for source in node.src[1:])
         return Recipe([element_of(node.src[0], index, mask)])
-    sources = node.src[:1] if node.op is Ops.CHECK else node.src
+    sources = node.src[:1] if node.op in (Ops.CHECK, Ops.STORED) else node.src
     return Recipe([element_of(source, index, mask) for source in sources])
 
 
@@ -118,6 +118,13 @@ def exact_index(value: UOp) -> Index | None:
     if value.dtype.is_integer and value.op in _INDEX_OPS and max(-value.vmin, value.vmax) < 2**60:
         return index_of(value)
     return None
+
+
+def gathered_index(value: UOp) -> Index:
+    """A gather's index. Positions that are added to data stay apart from it, so that `x[i + arange(n)]` loads a run."""
+    if value.op in (Ops.ADD, Ops.SUB) and (step := exact_index(value.src[1])) is not None:
+        return index_of(value.src[0]) + (step if value.op is Ops.ADD else -step)
+    return index_of(value)
 
 
 def _as_index_arithmetic(node: UOp, values: list[UOp]) -> UOp | None:

@@ -19,7 +19,7 @@ from jitgrad.ir.shapes import element_count, with_extent
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink, toposort
 from jitgrad.schedule.cost import HEAVY, Role, Site, Use, admit, estimate_work, is_stack, reason_to_store
-from jitgrad.schedule.elements import Element, Recipe, compute, element_of, recipe_for
+from jitgrad.schedule.elements import Element, Recipe, compute, element_of, gathered_index, recipe_for
 from jitgrad.schedule.layout import choose_order
 from jitgrad.schedule.movement import INDEX_MAPS, spanned
 from jitgrad.schedule.plan import Check, Kernel, Plan, Repeat, Step
@@ -115,8 +115,8 @@ class Rangeify:
         uses = self.uses.pop(node, {})
         if node.op is Ops.CHECK:
             self._fix_layout(node.src[1], "it is an index check")
-        if node.op is Ops.STORED:
-            self._fix_layout(node.src[0], "its algorithm keeps it")
+        for source in node.src if node.op is Ops.STORED else ():
+            self._fix_layout(source, "its algorithm keeps it")
         if node.op is Ops.WHILE:
             carried = len(node.arg.body.results)
             self.pieces[node] = [self._piece(source) for source in node.src[:carried]]
@@ -185,7 +185,7 @@ class Rangeify:
             self._fix_layout(node, "it is used as an index")
             return self._load(each)
 
-        return index_of(self._expression(element, stored, self.index_values))
+        return gathered_index(self._expression(element, stored, self.index_values))
 
     # From producers to consumers.
 
