@@ -1,10 +1,12 @@
 """jitgrad: a CPU-first tensor compiler with automatic differentiation. This is also its Array API namespace."""
 # ruff: noqa: F403
 
+import contextlib as _contextlib
 import math as _math
 
 from jitgrad import nn as nn
 from jitgrad import optim as optim
+from jitgrad import random as random
 from jitgrad.errors import TracingError as TracingError
 from jitgrad.explore import inspect_ir as inspect_ir
 from jitgrad.ir import DType as DType
@@ -14,6 +16,10 @@ from jitgrad.tensor import *
 from jitgrad.tensor.creation import *
 from jitgrad.tensor.functions import *
 from jitgrad.tensor.inspection import *
+from jitgrad.tensor.selecting import *
+
+with _contextlib.suppress(ImportError):
+    from jitgrad import einops_backend as einops_backend
 
 bool = dtypes.bool
 int8, int16, int32, int64 = dtypes.SIGNED

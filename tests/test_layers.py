@@ -19,7 +19,7 @@ LAYERS = [
     {"cpu", "gpu"},
     {"engine"},
     {"tensor"},
-    {"nn"},
+    {"nn", "random", "einops_backend"},
     {"optim", "onnx", "distributed", "kernel", "explore"},
     {"__init__"},
 ]

@@ -46,6 +46,11 @@ class DType:
         """The NumPy type with the same bytes. NumPy has no bfloat16, whose bits are kept as uint16."""
         return np.dtype("uint16" if self is bfloat16 else self.name)
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """What NumPy takes this type for, as in `np.zeros(2, x.dtype)`. bfloat16 is read as float32."""
+        return (float32 if self is bfloat16 else self).storage
+
     @cached_property
     def max_exponent(self) -> builtins.int:
         """The power of two of a float's largest binade, which is also its exponent's bias."""

@@ -18,10 +18,10 @@ __all__ = [
     "abs", "acos", "acosh", "add", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitcast", "bitwise_and",
     "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "ceil", "clip", "conj",
     "copysign", "cos", "cosh", "divide", "equal", "erf", "exp", "expm1", "floor", "floor_divide", "greater",
-    "greater_equal", "hypot", "isclose", "isfinite", "isinf", "isnan", "less", "less_equal", "log", "log1p", "log2",
-    "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "multiply",
-    "negative", "nextafter", "not_equal", "positive", "pow", "real", "reciprocal", "remainder", "round", "rsqrt",
-    "sign", "signbit", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
+    "greater_equal", "hypot", "imag", "isclose", "isfinite", "isinf", "isnan", "less", "less_equal", "log", "log1p",
+    "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "maximum", "minimum",
+    "multiply", "negative", "nextafter", "not_equal", "positive", "pow", "real", "reciprocal", "remainder", "round",
+    "rsqrt", "sign", "signbit", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
 ]  # fmt: skip
 
 Domain: TypeAlias = Mapping[DType, DType]
@@ -180,6 +180,12 @@ def pow(x1: Operand, x2: Operand, /) -> UOp:
     return result
 
 
+def imag(x: Operand, /) -> UOp:
+    """The imaginary part, which is zero."""
+    (x,) = _operands("imag", _ANY, x)
+    return nodes.full(x.shape, 0, x.dtype)
+
+
 def square(x: Operand, /) -> UOp:
     """`x * x`."""
     (x,) = _operands("square", _COUNTS, x)
@@ -286,8 +292,8 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> UOp:
     return UOp(Ops.WHERE, dtype, _aligned("where", *sources))
 
 
-def astype(x: UOp, dtype: Any, /, *, copy: bool = True) -> UOp:
-    """`x` converted to a dtype. Floats are truncated to integers. Values never change, so `copy` has no effect."""
+def astype(x: UOp, dtype: Any, /) -> UOp:
+    """`x` converted to a dtype. Floats are truncated to integers."""
     return x.cast(as_dtype(dtype))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,6 +11,7 @@ import numpy as np
 from jitgrad.ir import UOp, affine, dtypes
 from jitgrad.ir.affine import Affine
 from jitgrad.ir.payloads import Index, Shape, Span
+from jitgrad.ir.shapes import element_count
 from jitgrad.ops import nodes
 from jitgrad.ops.arguments import as_index, as_int, common_shape, describe, require_broadcast
 from jitgrad.ops.promotion import Operand, convert
@@ -18,6 +20,10 @@ __all__ = ["getitem", "setitem"]
 
 Pick: TypeAlias = "Index | Span | UOp"
 """What a key takes along one axis: one place, evenly spaced places (the step may be negative), or a tensor of them."""
+
+
+class PlacesNeeded(IndexError):
+    """A key cannot be applied without the places where its boolean masks are true."""
 
 
 def checked_index(name: str, index: UOp, extent: Index, wraps: bool = True) -> UOp:
@@ -166,11 +172,33 @@ def _select(name: str, source: Shape, items: list[Any]) -> _Selection:
     return _Selection(tuple(shape), picks, starts)
 
 
-def getitem(x: UOp, key: Any) -> UOp:
-    """`x[key]`, for a key of integers, slices, None, `...` and integer tensors."""
+def _require_covered(name: str, mask: UOp, extents: Shape) -> None:
+    if mask.shape != extents:
+        raise IndexError(f"{name}: a mask of shape {mask.shape} does not match axes of extents {extents}")
+
+
+def _without_masks(name: str, x: UOp, items: list[Any], places: Sequence[UOp]) -> tuple[UOp, list[Any]]:
+    """The axes under each mask, however many, become one, and the mask's true places index that."""
+    shape: list[Index] = []
+    axis = 0
+    for item in _with_every_axis(name, items, x.shape):
+        if item is not None:
+            extents = x.shape[axis : axis + (len(item.shape) if _is_mask(item) else 1)]
+            if _is_mask(item):
+                _require_covered(name, item, extents)
+            shape.append(element_count(extents))
+            axis += len(extents)
+    if not places:
+        raise PlacesNeeded(f"{name}: the shape that a boolean mask selects depends on its values")
+    remaining = iter(places)
+    return nodes.reshape(x, tuple(shape)), [next(remaining) if _is_mask(item) else item for item in items]
+
+
+def getitem(x: UOp, key: Any, places: Sequence[UOp] = ()) -> UOp:
+    """`x[key]`. For each boolean mask in the key, `places` has the places of its true elements in row-major order."""
     items = _items("index", key)
     if any(map(_is_mask, items)):
-        raise IndexError("index: the shape that a boolean mask selects depends on its values; use where(mask, x, 0)")
+        x, items = _without_masks("index", x, items, places)
     selection = _select("index", x.shape, items)
     spans: dict[int, Span] = {}
     for axis, pick in enumerate(selection.picks):
@@ -188,9 +216,10 @@ def _assigned(value: UOp, shape: Shape) -> UOp:
     return nodes.expand(value, shape)
 
 
-def _set_masked(x: UOp, items: list[Any], value: UOp) -> UOp:
+def _filled(x: UOp, items: list[Any], value: UOp) -> UOp | None:
+    """`x` after an assignment through a mask, if its places do not matter: it is alone, and all take the same value."""
     if sum(isinstance(item, UOp) for item in items) > 1:
-        raise IndexError("assignment: a boolean mask must be the only tensor in its key")
+        return None
     items = _with_every_axis("assignment", items, x.shape)
     place = next(number for number, item in enumerate(items) if _is_mask(item))
     mask = items[place]
@@ -198,19 +227,21 @@ def _set_masked(x: UOp, items: list[Any], value: UOp) -> UOp:
     region = getitem(x, key)
     start = sum(item is None or isinstance(item, slice) for item in items[:place])
     end = start + len(mask.shape)
-    if (covered := region.shape[start:end]) != mask.shape:
-        raise IndexError(f"assignment: a mask of shape {mask.shape} does not match axes of extents {covered}")
+    _require_covered("assignment", mask, region.shape[start:end])
     if any(extent != 1 for extent in value.shape[: max(len(value.shape) - len(region.shape[end:]), 0)]):
-        raise ValueError(f"assignment: every place in a mask takes the same value, not one of shape {value.shape}")
+        return None
     filling = nodes.operand(_assigned(value, region.shape[end:]), region.shape)
     return setitem(x, key, nodes.along(mask, region.shape, start).where(filling, region))
 
 
-def setitem(x: UOp, key: Any, value: Operand) -> UOp:
-    """`x` as it is after `x[key] = value`. The key may also hold a boolean mask. Of repeated indices, the last wins."""
+def setitem(x: UOp, key: Any, value: Operand, places: Sequence[UOp] = ()) -> UOp:
+    """`x` as it is after `x[key] = value`, with `places` as for `getitem`. Of repeated indices, the last wins."""
     items, values = _items("assignment", key), convert("assignment", value, x.dtype)
     if any(map(_is_mask, items)):
-        return _set_masked(x, items, values)
+        if filled := _filled(x, items, values):
+            return filled
+        merged, items = _without_masks("assignment", x, items, places)
+        return nodes.reshape(setitem(merged, tuple(items), values), x.shape)
     selection = _select("assignment", x.shape, items)
     values = _assigned(values, selection.shape)
     if selection.picks == [Span(0, 1, extent) for extent in x.shape]:

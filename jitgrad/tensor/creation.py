@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor
 
 __all__ = [
-    "arange", "asarray", "empty", "empty_like", "eye", "from_dlpack", "full", "full_like", "linspace", "ones",
-    "ones_like", "zeros", "zeros_like",
+    "arange", "asarray", "astype", "empty", "empty_like", "eye", "from_dlpack", "full", "full_like", "linspace",
+    "ones", "ones_like", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -35,6 +36,9 @@ def creating(function: Callable[..., UOp]) -> Callable[..., Tensor]:
             settle(tensor._term, default_device() if device is None else usable(device))
         return tensor.requires_grad_() if requires_grad else tensor
 
+    own, added = inspect.signature(function), inspect.signature(create, follow_wrapped=False).parameters
+    parameters = [*own.parameters.values(), added["device"], added["requires_grad"]]
+    vars(create)["__signature__"] = own.replace(parameters=parameters, return_annotation="Tensor")
     return create
 
 
@@ -68,6 +72,14 @@ ones = spreading(creating(ops.ones), 0)
 ones_like = creating(ops.ones_like)
 zeros = spreading(creating(ops.zeros), 0)
 zeros_like = creating(ops.zeros_like)
+_astype = lift(ops.astype)
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Tensor:
+    """`x` converted to a dtype, with floats truncated to integers. Without `copy`, it may come back itself."""
+    unchanged = not copy and isinstance(x, Handle.tensor_type) and x.dtype is ops.as_dtype(dtype)
+    converted: Tensor = x if unchanged else _astype(x, dtype)
+    return converted if device is None else converted.to(device)
 
 
 def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Tensor:

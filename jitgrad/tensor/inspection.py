@@ -36,7 +36,7 @@ isdtype = ops.isdtype
 
 class NamespaceInfo:
     def capabilities(self) -> dict[str, Any]:
-        return {"boolean indexing": False, "data-dependent shapes": False, "max dimensions": _MAX_DIMENSIONS}
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": _MAX_DIMENSIONS}
 
     def default_device(self) -> str:
         return current_options().device

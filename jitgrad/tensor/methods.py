@@ -1,6 +1,6 @@
 """The functions that `Tensor` has as methods, written out so that editors and type checkers see them."""
 
-from jitgrad.tensor import creation, functions, random
+from jitgrad.tensor import creation, functions, random, selecting
 from jitgrad.tensor.handle import Handle
 
 
@@ -30,7 +30,7 @@ class Methods(Handle):
     add = functions.add
     asin = functions.asin
     asinh = functions.asinh
-    astype = functions.astype
+    astype = creation.astype
     atan = functions.atan
     atan2 = functions.atan2
     atanh = functions.atanh
@@ -57,6 +57,7 @@ class Methods(Handle):
     greater = functions.greater
     greater_equal = functions.greater_equal
     hypot = functions.hypot
+    imag = functions.imag
     isclose = functions.isclose
     isfinite = functions.isfinite
     isinf = functions.isinf
@@ -127,7 +128,7 @@ class Methods(Handle):
     moveaxis = functions.moveaxis
     pad = functions.pad
     permute_dims = functions.permute_dims
-    repeat = functions.repeat
+    repeat = selecting.repeat
     reshape = functions.reshape
     roll = functions.roll
     split = functions.split
@@ -144,6 +145,17 @@ class Methods(Handle):
     scatter_add = functions.scatter_add
     take = functions.take
     take_along_axis = functions.take_along_axis
+
+    # Sorting and selecting
+    argsort = functions.argsort
+    searchsorted = functions.searchsorted
+    sort = functions.sort
+    nonzero = selecting.nonzero
+    topk = selecting.topk
+    unique_all = selecting.unique_all
+    unique_counts = selecting.unique_counts
+    unique_inverse = selecting.unique_inverse
+    unique_values = selecting.unique_values
 
     # Products
     matmul = functions.matmul

@@ -10,6 +10,7 @@ import numpy as np
 from jitgrad import ops
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ops import Operand
+from jitgrad.ops.indexing import PlacesNeeded
 from jitgrad.tensor import functions
 from jitgrad.tensor.conversion import placed
 from jitgrad.tensor.eager import realize
@@ -17,6 +18,7 @@ from jitgrad.tensor.handle import Handle
 from jitgrad.tensor.lifting import lift
 from jitgrad.tensor.methods import Methods
 from jitgrad.tensor.scalars import RuntimeScalar, pin
+from jitgrad.tensor.selecting import places_in_masks
 
 if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor
@@ -124,10 +126,16 @@ class Operators(Methods):
         return functions.floor_divide(other, self), functions.remainder(other, self)
 
     def __getitem__(self, key: Any) -> Tensor:
-        return _getitem(self, key if type(key) is int else _with_running_slice(self, key))
+        try:
+            return _getitem(self, key if type(key) is int else _with_running_slice(self, key))
+        except PlacesNeeded:
+            return _getitem(self, key, places_in_masks("index", key, self.device))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        result = _setitem(self, _with_running_slice(self, key), value)
+        try:
+            result = _setitem(self, _with_running_slice(self, key), value)
+        except PlacesNeeded:
+            result = _setitem(self, key, value, places_in_masks("assignment", key, self.device))
         self._become(result)
         if any(line.op is Ops.SCATTER for line in result._term.step.template.lines[-1:]):
             try:

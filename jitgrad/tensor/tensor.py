@@ -213,6 +213,8 @@ class Tensor(Operators):
         name, tracked = type(self).__name__, ", requires_grad=True" if self.requires_grad else ""
         try:
             values = np.array2string(shared_array(self), separator=", ", prefix=f"{name}(")
+            if "..." in values or (not self.size and self.ndim > 1):
+                values += f", shape={self.shape}"
         except TracingError:
             values = f"<traced, shape {self.shape}>"
         device = "" if self.device == CPU else f", device={self.device!r}"
@@ -228,13 +230,20 @@ class Tensor(Operators):
             raise ValueError("a tensor on cuda cannot become a NumPy array without a copy")
         return np.array(shared_array(self), dtype, copy=copy)
 
-    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **settings: Any) -> Any:
-        if self.device == GPU and settings.get("dl_device") in (None, DLPACK_DEVICES[GPU]):
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if self.device == GPU and dl_device in (None, DLPACK_DEVICES[GPU]):
             (buffer,) = buffers_of(self._local()._term)
-            return gpu_exchange().capsule_of(buffer.copy() if settings.get("copy") else buffer, max_version)
+            return gpu_exchange().capsule_of(buffer.copy() if copy else buffer, max_version)
         # Before version 1, DLPack cannot say that memory is read-only.
         array = shared_array(self) if max_version is not None and max_version[0] >= 1 else self.numpy()
-        return array.__dlpack__(max_version=max_version, **settings)
+        return array.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_DEVICES[self.device]

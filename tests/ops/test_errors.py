@@ -89,7 +89,7 @@ def test_bad_keys(key, cause):
 def test_bad_assignments():
     with pytest.raises(ValueError, match=r"a value of shape \(3,\) does not broadcast to \(4,\)"):
         ops.setitem(X, 0, param(3))
-    with pytest.raises(ValueError, match="every place in a mask takes the same value"):
+    with pytest.raises(IndexError, match="depends on its values"):
         ops.setitem(X, MASK, param(2, 4))
     with pytest.raises(IndexError, match=r"a mask of shape \(3,\) does not match"):
         ops.setitem(X, (..., MASK), 0)
