@@ -156,9 +156,10 @@ def emit_store(scopes: Scopes, node: UOp, value: Value, mask: Value, shape: Shap
         values = [code.value(f"zext {type_of(dtype, lanes)} {row} to {type_of(dtypes.uint8, lanes)}") for row in values]
     if scopes.target.is_gpu:
         return store_rows(scopes, node, _stored_as(dtype), values, mask, shape)
+    may_truncate = dtype.itemsize < (4 if dtype.is_float else 8)  # 16-bit floats are held as integers
     for row, each in zip(_rows(scopes, node, mask, shape, scopes.depth)[0], values, strict=True):
-        if dtype.itemsize < 4 and lanes > 1 and not (row.always or row.never) and "avx512f" in scopes.target.features:
-            # LLVM 22 writes four bytes for a truncating store whose mask it knows to be one lane. This hides the mask.
+        if may_truncate and lanes > 1 and not (row.always or row.never) and "avx512f" in scopes.target.features:
+            # LLVM 22 does not truncate a store whose mask it knows to be one lane. This hides the mask.
             unknown = scopes.splat(scopes.once("icmp slt i64 %first, %end", 0), dtypes.bool, lanes, 0)
             row = replace(row, mask=row.code.value(f"and {type_of(dtypes.bool, lanes)} {row.mask}, {unknown}"))
         row.store(each)
