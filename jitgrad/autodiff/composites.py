@@ -95,7 +95,8 @@ def _normalize(ctx: UOp, y: UOp) -> Gradients:
     weights = nodes.along(weight, x.shape, weight_axis)
     # A weight that is constant over the normalized axes stays outside the means, which are then the very sums that
     # the weight's and the bias's gradients need.
-    inner, outer = (ctx * weights, scale) if weight_axis in axes else (ctx, scale * weights)
+    varies = weight_axis in axes or weight_axis + max(len(weight.shape) - 1, 0) in axes
+    inner, outer = (ctx * weights, scale) if varies else (ctx, scale * weights)
     drift = standard * nodes.expand(nodes.mean(inner * standard, axes), x.shape)
     of_x = (nodes.centred(inner, axes) - drift) * outer
     return of_x, _sum_beside(ctx * standard, weight, weight_axis), _sum_beside(ctx, bias, weight_axis)
@@ -103,13 +104,14 @@ def _normalize(ctx: UOp, y: UOp) -> Gradients:
 
 def _first_maximum(ctx: UOp, y: UOp) -> Gradients:
     """The place of each winner is kept in a byte where it fits, so that the patches need not be read again."""
-    (patches,), rank = y.src, len(y.shape)
+    (patches, earliest), rank = y.src, len(y.shape)
     dtype = dtypes.uint8 if upper(element_count(patches.shape[rank:])) <= 255 else dtypes.int64
     places = nodes.expand(nodes.flat_positions(patches.shape[rank:]), patches.shape)
     wins = patches.eq(nodes.along(y, patches.shape, 0)) | patches.ne(patches)
     first = nodes.reduce(Ops.MIN, wins.where(places.cast(dtypes.int32), 2**31 - 1), range(rank, len(patches.shape)))
+    first = first.maximum(nodes.along(earliest, first.shape, 0))  # padding ties with a patch of -inf
     winners = nodes.expand(first.cast(dtype), patches.shape).cast(dtypes.int32)
-    return (places.cast(dtypes.int32).eq(winners).where(nodes.along(ctx, patches.shape, 0), 0),)
+    return places.cast(dtypes.int32).eq(winners).where(nodes.along(ctx, patches.shape, 0), 0), None
 
 
 def _slid(kind: type[Sliding], y: UOp, like: UOp, *sources: UOp) -> UOp:

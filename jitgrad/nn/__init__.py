@@ -1,6 +1,6 @@
 """Modules with PyTorch's names, arguments, initial values and `state_dict` keys."""
 
-from jitgrad.nn import functional, init
+from jitgrad.nn import functional, init, utils
 from jitgrad.nn.activation import (
     ELU,
     GELU,
@@ -15,19 +15,53 @@ from jitgrad.nn.activation import (
     Softplus,
     Tanh,
 )
+from jitgrad.nn.attention import MultiheadAttention
 from jitgrad.nn.basic import Dropout, Embedding, Flatten, Identity, Linear
-from jitgrad.nn.containers import ModuleList, Sequential
+from jitgrad.nn.containers import ModuleDict, ModuleList, Sequential
 from jitgrad.nn.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
-from jitgrad.nn.loss import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss, NLLLoss, SmoothL1Loss
+from jitgrad.nn.loss import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CosineEmbeddingLoss,
+    CrossEntropyLoss,
+    GaussianNLLLoss,
+    HingeEmbeddingLoss,
+    HuberLoss,
+    KLDivLoss,
+    L1Loss,
+    MarginRankingLoss,
+    MSELoss,
+    NLLLoss,
+    PoissonNLLLoss,
+    SmoothL1Loss,
+    SoftMarginLoss,
+    TripletMarginLoss,
+)
 from jitgrad.nn.module import Module
-from jitgrad.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm
+from jitgrad.nn.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from jitgrad.nn.parameter import Parameter
-from jitgrad.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
+from jitgrad.nn.pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AvgPool1d,
+    AvgPool2d,
+    MaxPool1d,
+    MaxPool2d,
+    Upsample,
+)
 
 __all__ = [
     "ELU",
     "GELU",
+
+
+    "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AvgPool1d",
     "AvgPool2d",
     "BCELoss",
     "BCEWithLogitsLoss",
@@ -37,32 +71,50 @@ __all__ = [
     "Conv2d",
     "ConvTranspose1d",
     "ConvTranspose2d",
+    "CosineEmbeddingLoss",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
     "Flatten",
+
+    "GaussianNLLLoss",
+    "GroupNorm",
     "Hardtanh",
+    "HingeEmbeddingLoss",
+    "HuberLoss",
     "Identity",
+    "KLDivLoss",
     "L1Loss",
+
     "LayerNorm",
     "LeakyReLU",
     "Linear",
     "LogSoftmax",
     "MSELoss",
+    "MarginRankingLoss",
+    "MaxPool1d",
     "MaxPool2d",
     "Module",
+    "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "NLLLoss",
     "Parameter",
+    "PoissonNLLLoss",
+    "RMSNorm",
     "ReLU",
     "ReLU6",
     "Sequential",
     "SiLU",
     "Sigmoid",
     "SmoothL1Loss",
+    "SoftMarginLoss",
     "Softmax",
     "Softplus",
     "Tanh",
+    "TripletMarginLoss",
+    "Upsample",
     "functional",
     "init",
+    "utils",
 ]  # fmt: skip

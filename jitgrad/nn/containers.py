@@ -1,8 +1,8 @@
-"""Modules that hold other modules in order, as attributes named "0", "1" and so on."""
+"""Modules that hold other modules as attributes: by name, or in order as "0", "1" and so on."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self, overload
 
 from jitgrad.nn.module import Module
@@ -76,3 +76,44 @@ class Sequential(_Ordered):
 
     def _part(self, modules: dict[str, Module]) -> _Ordered:
         return Sequential(modules)
+
+
+class ModuleDict(Module):
+    """A dict whose modules count as children."""
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
+        super().__init__()
+        self.update(modules or ())
+
+    def __len__(self) -> int:
+        return len(self._submodules())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._submodules())
+
+    def __getitem__(self, key: str) -> Module:
+        return self._submodules()[key]
+
+    def __setitem__(self, key: str, module: Module) -> None:
+        self.add_module(key, module)
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def keys(self) -> KeysView[str]:
+        return self._submodules().keys()
+
+    def values(self) -> ValuesView[Module]:
+        return self._submodules().values()
+
+    def items(self) -> ItemsView[str, Module]:
+        return self._submodules().items()
+
+    def pop(self, key: str) -> Module:
+        module = self[key]
+        delattr(self, key)
+        return module
+
+    def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        for key, module in dict(modules).items():
+            self[key] = module

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jitgrad.ir import dtypes
+from jitgrad.ir import DType, dtypes
 from jitgrad.nn.parameter import filled
-from jitgrad.tensor import Tensor, no_grad
+from jitgrad.tensor import Tensor, no_grad, while_loop
 from jitgrad.tensor.functions import concat
 from jitgrad.tensor.mode import current_mode
 
@@ -49,6 +49,40 @@ def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     return _draw_into(tensor, Tensor.randn, std, mean)
 
 
+def trunc_normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0) -> Tensor:
+    """Normal values, of which only those between `a` and `b` occur."""
+    if not (std > 0 and a <= b):
+        raise ValueError(f"trunc_normal_: needs std above 0 and a <= b, not std {std}, a {a} and b {b}")
+    low, high = (math.erf((bound - mean) / std / math.sqrt(2)) for bound in (a, b))
+
+    def draw(count: int, dtype: DType) -> Tensor:
+        standard = _inverse_erf(Tensor.rand(count, dtype=dtypes.float64) * (high - low) + low) * math.sqrt(2)
+        return (standard * std + mean).clip(a, b).astype(dtype)
+
+    return _draw_into(tensor, draw, 1, 0)
+
+
+def eye_(tensor: Tensor) -> Tensor:
+    if tensor.ndim != 2:
+        raise ValueError(f"eye_: needs a matrix, not shape {tensor.shape}")
+    return _assigned(tensor, Tensor.eye(*tensor.shape, dtype=tensor.dtype, device=tensor.device))
+
+
+def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """A random matrix, with the axes after the first as one, whose rows or else columns are orthonormal.
+
+    It is the polar factor of a normal matrix, which the Newton-Schulz iteration finds with products alone.
+    """
+    if tensor.ndim < 2:
+        raise ValueError(f"orthogonal_: needs at least 2 axes, not shape {tensor.shape}")
+    rows, columns = tensor.shape[0], math.prod(tensor.shape[1:])
+    x = normal_(filled(sorted((rows, columns)), 0, dtypes.float64, tensor.device))
+    x = x / x.square().sum().sqrt()  # so that no singular value is above 1, towards which they all rise
+    x = while_loop(lambda x: x.shape[0] - x.square().sum() > 1e-6, _polar_step, x)
+    x = _polar_step(_polar_step(x)) * gain
+    return _assigned(tensor, (x.T if rows > columns else x).reshape(tensor.shape).astype(tensor.dtype))
+
+
 def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
     return _centred_uniform(tensor, _xavier_deviation(tensor, gain))
 
@@ -81,6 +115,21 @@ def reset_weight_and_bias(weight: Tensor, bias: Tensor | None) -> None:
     for tensor in (weight, bias):
         if tensor is not None:
             uniform_(tensor, -bound, bound)
+
+
+def _polar_step(x: Tensor) -> Tensor:
+    return 1.5 * x - 0.5 * (x @ x.T @ x)
+
+
+def _inverse_erf(y: Tensor) -> Tensor:
+    """Winitzki's approximation, which is right to 0.2%, and then two of Newton's steps."""
+    y = y.clip(math.nextafter(-1, 0), math.nextafter(1, 0))
+    depth = (-y * y).log1p() / 0.147
+    middle = 2 / (math.pi * 0.147) + depth * (0.147 / 2)
+    x = ((middle * middle - depth).sqrt() - middle).maximum(0).sqrt().copysign(y)
+    for _ in range(2):
+        x = x - (x.erf() - y) * (x * x).exp() * (math.sqrt(math.pi) / 2)
+    return x
 
 
 def _fans(weight: Tensor) -> dict[str, int]:

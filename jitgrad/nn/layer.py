@@ -12,7 +12,9 @@ class Layer(Module):
         attributes = vars(self)
         names = [name for name in inspect.signature(type(self)).parameters if name in attributes and name != "inplace"]
         # The argument `bias` says whether the parameter `bias` exists.
-        shown = {name: attributes[name] is not None if name == "bias" else attributes[name] for name in names}
+        shown = {name: attributes[name] for name in names}
+        if not isinstance(shown.get("bias", False), bool):
+            shown["bias"] = shown["bias"] is not None
         return ", ".join(f"{name}={value!r}" for name, value in shown.items() if isinstance(value, _PLAIN))
 
 

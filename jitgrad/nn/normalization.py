@@ -1,4 +1,4 @@
-"""Batch and layer normalization, with a learnt scale and shift."""
+"""Normalization layers, with a learnt scale and shift."""
 
 from __future__ import annotations
 
@@ -93,13 +93,11 @@ class BatchNorm2d(_BatchNorm):
     ranks = (4,)
 
 
-class LayerNorm(_Scaled):
-    """Normalizes over the last axes, whose extents `normalized_shape` gives."""
-
+class _OverLastAxes(_Scaled):
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
-        eps: float = 1e-5,
+        eps: float | None = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
         device: str | None = None,
@@ -114,8 +112,56 @@ class LayerNorm(_Scaled):
         self.weight = Parameter(filled(shape, 1, dtype, device)) if elementwise_affine else None
         self.bias = Parameter(filled(shape, 0, dtype, device)) if elementwise_affine and bias else None
 
+
+class LayerNorm(_OverLastAxes):
+    """Normalizes over the last axes, whose extents `normalized_shape` gives."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(_OverLastAxes):
+    """Divides by the root mean square over the last axes, and has no shift."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, False, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(_Scaled):
+    """Normalizes each sample of (N, C, ...) input over each of `num_groups` groups of channels."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: str | None = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        check_counts(self, num_groups=num_groups, num_channels=num_channels)
+        if not num_groups or num_channels % num_groups:
+            raise ValueError(f"GroupNorm: {num_channels} channels do not divide into {num_groups} groups")
+        self.num_groups = num_groups
+        self.num_channels = num_channels
+        self.eps = eps
+        self.affine = affine
+        self.weight = Parameter(filled((num_channels,), 1, dtype, device)) if affine else None
+        self.bias = Parameter(filled((num_channels,), 0, dtype, device)) if affine else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
 def _refill(*fills: tuple[Tensor | None, float]) -> None:

@@ -1,4 +1,4 @@
-"""Pooling layers over (N, C, H, W) or (C, H, W) input."""
+"""Layers that change the resolution of (N, C, L) or (N, C, H, W) input."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import jitgrad.nn.functional as F
 from jitgrad.nn.layer import Layer
 from jitgrad.ops.arguments import PerAxis
+from jitgrad.ops.neural.pooling import OutputSize
 from jitgrad.tensor import Tensor
 
 
-class MaxPool2d(Layer):
+class _MaxPool(Layer):
     def __init__(
         self,
         kernel_size: PerAxis,
@@ -27,11 +28,18 @@ class MaxPool2d(Layer):
         self.dilation = dilation
         self.ceil_mode = ceil_mode
 
+
+class MaxPool1d(_MaxPool):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.max_pool1d(input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+
+class MaxPool2d(_MaxPool):
     def forward(self, input: Tensor) -> Tensor:
         return F.max_pool2d(input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
 
 
-class AvgPool2d(Layer):
+class _AvgPool(Layer):
     def __init__(
         self,
         kernel_size: PerAxis,
@@ -49,15 +57,61 @@ class AvgPool2d(Layer):
         self.count_include_pad = count_include_pad
         self.divisor_override = divisor_override
 
+
+class AvgPool2d(_AvgPool):
     def forward(self, input: Tensor) -> Tensor:
         window = self.kernel_size, self.stride, self.padding, self.ceil_mode
         return F.avg_pool2d(input, *window, self.count_include_pad, self.divisor_override)
 
 
-class AdaptiveAvgPool2d(Layer):
-    def __init__(self, output_size: int | Sequence[int | None]) -> None:
+class AvgPool1d(_AvgPool):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.avg_pool1d(input, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad)
+
+
+class _Adaptive(Layer):
+    def __init__(self, output_size: OutputSize) -> None:
         super().__init__()
         self.output_size = output_size
 
+
+class AdaptiveAvgPool1d(_Adaptive):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.adaptive_avg_pool1d(input, self.output_size)
+
+
+class AdaptiveAvgPool2d(_Adaptive):
     def forward(self, input: Tensor) -> Tensor:
         return F.adaptive_avg_pool2d(input, self.output_size)
+
+
+class AdaptiveMaxPool1d(_Adaptive):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.adaptive_max_pool1d(input, self.output_size)
+
+
+class AdaptiveMaxPool2d(_Adaptive):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.adaptive_max_pool2d(input, self.output_size)
+
+
+class Upsample(Layer):
+    def __init__(
+        self,
+        size: PerAxis | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+    ) -> None:
+        super().__init__()
+        self.size = size
+        self.scale_factor = scale_factor
+        self.mode = mode
+        self.align_corners = align_corners
+        self.recompute_scale_factor = recompute_scale_factor
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.interpolate(
+            input, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
+        )

@@ -12,6 +12,8 @@ from jitgrad.ops.manipulation import *
 from jitgrad.ops.neural.activations import *
 from jitgrad.ops.neural.attention import *
 from jitgrad.ops.neural.convolution import *
+from jitgrad.ops.neural.distances import *
+from jitgrad.ops.neural.interpolation import *
 from jitgrad.ops.neural.layers import *
 from jitgrad.ops.neural.losses import *
 from jitgrad.ops.neural.normalization import *

@@ -1,5 +1,7 @@
 """Initial values: their distributions, their seeding and their cost."""
 
+import math
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -105,3 +107,17 @@ def test_a_layer_may_be_empty():
 def test_errors(action, error, message):
     with pytest.raises(error, match=message):
         action()
+
+
+def test_truncated_normal_values():
+    values = nn.init.trunc_normal_(Tensor.zeros(20_000), 1, 2, -1, 5).numpy()
+    cumulative = np.vectorize(lambda x: math.erf((x - 1) / 8**0.5))
+    shares = (cumulative(np.sort(values)) - cumulative(-1)) / (cumulative(5) - cumulative(-1))
+    assert values.min() >= -1 and values.max() <= 5 and abs(shares - np.linspace(0, 1, values.size)).max() < 0.02
+
+
+@pytest.mark.parametrize("shape", [(40, 40), (9, 2, 2)])
+def test_orthogonal_and_identity_matrices(shape):
+    matrix = nn.init.orthogonal_(Tensor.zeros(shape), 2).numpy().reshape(shape[0], -1)
+    identity = nn.init.eye_(Tensor.zeros(matrix.shape[1], matrix.shape[1])).numpy()
+    np.testing.assert_allclose(matrix.T @ matrix, 4 * identity, atol=1e-5)

@@ -95,6 +95,31 @@ def test_losses():
     assert list(from_logits.state_dict()) == ["pos_weight"]
 
 
+def test_losses_of_distributions():
+    x, y = normal(4, 3), np.float32([[0, 0.5, 0.5], [1, 0, 0], [0.2, 0.3, 0.5], [0, 0, 1]])
+    gap, variance = abs(x - y), np.float32([0, 1, 2, 3])
+    assert_close(nn.HuberLoss(delta=0.5)(x, y), np.where(gap < 0.5, gap**2 / 2, gap / 2 - 0.125).mean())
+    assert_close(nn.KLDivLoss(reduction="batchmean")(x, y), (y * (np.log(y + 1e-30) - x)).sum() / 4)
+    assert_close(nn.KLDivLoss(log_target=True)(x, y), (np.exp(y) * (y - x)).mean())
+    assert_close(nn.PoissonNLLLoss()(x, y), (np.exp(x) - y * x).mean())
+    held = variance.clip(0.5)[:, None]
+    assert_close(nn.GaussianNLLLoss(eps=0.5)(x, y, variance), (np.log(held) + gap**2 / held).mean() / 2)
+
+
+def test_losses_with_a_margin():
+    (a, b, c), signs = normal(3, 4, 5), np.array([1, -1, -1, 1])
+    length = np.linalg.vector_norm
+    x, y, cosine = a[:, 0], b[:, 0], (a * b).sum(1) / length(a, axis=1) / length(b, axis=1)
+    assert_close(nn.SoftMarginLoss()(x, signs), np.log1p(np.exp(-x * signs)).mean())
+    assert_close(nn.MarginRankingLoss(0.5)(x, y, signs), (0.5 - signs * (x - y)).clip(0).mean())
+    assert_close(nn.HingeEmbeddingLoss()(x, signs), np.where(signs > 0, x, (1 - x).clip(0)).mean())
+    assert_close(nn.CosineEmbeddingLoss(-1)(a, b, signs), (1 - signs * cosine).mean())
+    assert_close(
+        nn.TripletMarginLoss(eps=0)(a, b, c), (length(a - b, axis=1) - length(a - c, axis=1) + 1).clip(0).mean()
+    )
+    assert_close(F.normalize(np.float32([[3, -4], [0, 0]])), [[0.6, -0.8], [0, 0]])
+
+
 def test_linear_and_its_gradients():
     layer, x, seed = nn.Linear(5, 3), normal(2, 4, 5), normal(2, 4, 3)
     y = layer(Tensor(x))
@@ -160,8 +185,55 @@ def test_pooling():
     assert_close(nn.AdaptiveAvgPool2d((1, None))(Tensor(x)), x.mean(2, keepdims=True))
 
 
+def test_pooling_along_one_axis_and_adaptive_maxima():
+    x = normal(2, 3, 10)
+    runs = [x[..., start:stop] for start, stop in [(0, 3), (2, 5), (5, 8), (7, 10)]]
+    assert_close(nn.MaxPool1d(2)(x), x.reshape(2, 3, 5, 2).max(-1))
+    assert_close(nn.AvgPool1d(3, 1)(x), sliding_window_view(x, 3, -1).mean(-1))
+    assert_close(nn.AdaptiveAvgPool1d(4)(x), np.mean(runs, -1).transpose(1, 2, 0))
+    assert_close(nn.AdaptiveMaxPool1d(4)(x), np.max(runs, -1).transpose(1, 2, 0))
+    assert_close(nn.AdaptiveMaxPool2d((1, 4))(x), np.max(runs, (2, 3)).T[:, None])
+    assert_close(nn.AdaptiveMaxPool2d((None, 2))(x), x.reshape(2, 3, 2, 5).max(-1))
+
+
+@eager_and_jit
+def test_padding_never_takes_the_gradient_of_a_maximum(transform):
+    gradient = transform(jg.grad(lambda x: F.max_pool2d(x, 3, 2, 1).sum()))(jg.full((1, 3, 4), -math.inf))
+    assert gradient.tolist() == [[[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 0, 0]]]
+
+
+@pytest.mark.parametrize("size", [3, 8, 10])
+def test_interpolation(size):
+    x = normal(1, 1, 5)
+    centres = (np.arange(size) + 0.5) * 5 / size
+    assert_close(nn.Upsample(size)(x), x[..., np.arange(size) * 5 // size])
+    assert_close(nn.Upsample(size, mode="nearest-exact")(x), x[..., centres.astype(int)])
+    for align, places in [(False, centres - 0.5), (True, np.linspace(0, 4, size))]:
+        line = np.interp(places, range(5), x[0, 0])
+        assert_close(nn.Upsample(size, None, "linear", align)(x), line[None, None])
+        plane = nn.Upsample(size, None, "bilinear", align)(x[..., None] * x)
+        assert_close(plane, np.outer(line, line)[None, None])
+
+
+def test_a_scale_factor_sets_the_step_unless_it_is_recomputed():
+    x = np.arange(3, dtype=np.uint8)[None, None]
+    assert F.interpolate(x, scale_factor=1.9).tolist() == [[[0, 0, 1, 1, 2]]]
+    assert F.interpolate(x, scale_factor=2.6).tolist() == [[[0, 0, 0, 1, 1, 1, 2]]]
+    assert F.interpolate(x, scale_factor=2.6, recompute_scale_factor=True).tolist() == [[[0, 0, 0, 1, 1, 2, 2]]]
+
+
 def standardized(x, axes, eps=1e-5):
     return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + eps)
+
+
+def test_rms_and_group_norm():
+    x, weight, bias = normal(2, 6, 4), normal(6, seed=1), normal(6, seed=2)
+    layer = nn.RMSNorm(6, eps=0.1)
+    layer.load_state_dict({"weight": weight})
+    assert_close(layer(x.mT), x.mT / np.sqrt((x.mT**2).mean(-1, keepdims=True) + 0.1) * weight)
+    layer = nn.GroupNorm(2, 6)
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    assert_close(layer(x), standardized(x.reshape(2, 2, 12), 2).reshape(x.shape) * weight[:, None] + bias[:, None])
 
 
 def test_layer_norm():
@@ -216,6 +288,22 @@ def test_attention_with_and_without_dropout(transform):
     assert (attend(query, key, value, None, 0.5).numpy() != attend(query, key, value, None, 0.5).numpy()).any()
 
 
+@eager_and_jit
+def test_multihead_attention(transform):
+    layer, x, memory = nn.MultiheadAttention(6, 2, batch_first=True), normal(2, 3, 6), normal(2, 4, 6)
+    nn.init.normal_(layer.in_proj_bias)
+    weight, bias, out_weight, out_bias = (tensor.numpy() for tensor in layer.state_dict().values())
+    parts = zip((x, memory, memory), np.split(weight, 3), np.split(bias, 3), strict=True)
+    query, key, value = ((a @ w.T + b).reshape(2, -1, 2, 3).swapaxes(1, 2) for a, w, b in parts)
+    padding, later = np.array([[0, 0, 0, 0], [0, 1, 0, 0]], bool), ~np.tri(3, 4, dtype=bool)
+    weights = np.exp(log_softmax(np.where(padding[:, None, None] | later, -1e3, query @ key.mT / 3**0.5), -1))
+    for settings in ({"attn_mask": later}, {"is_causal": True}):
+        output, averaged = transform(layer)(x, memory, memory, padding, **settings)
+        assert_close(output, (weights @ value).swapaxes(1, 2).reshape(x.shape) @ out_weight.T + out_bias)
+        assert_close(averaged, weights.mean(1))
+    assert list(layer.state_dict()) == ["in_proj_weight", "in_proj_bias", "out_proj.weight", "out_proj.bias"]
+
+
 def test_pad_counts_from_the_last_axis_and_crops():
     x = normal(2, 3, 4)
     assert_close(F.pad(Tensor(x), (1, 2), value=7), np.pad(x, [(0, 0), (0, 0), (1, 2)], constant_values=7))
@@ -240,6 +328,14 @@ def test_pad_continues_the_tensor_before_it_crops(mode):
         (lambda: nn.ConvTranspose2d(1, 1, 3, padding_mode="reflect"), "padding_mode"),
         (lambda: nn.BatchNorm2d(3)(Tensor(normal(2, 3))), "BatchNorm2d: expected 4 axes with 3 channels"),
         (lambda: nn.BatchNorm1d(3)(Tensor(normal(1, 3))), "more than one value a channel"),
+        (lambda: nn.GroupNorm(4, 6), "6 channels do not divide into 4 groups"),
+        (lambda: nn.MultiheadAttention(6, 4), "does not divide into 4 heads"),
+        (lambda: nn.MultiheadAttention(2, 1)(*normal(3, 4, 3)), "are not one batch"),
+        (lambda: nn.MultiheadAttention(2, 1)(*normal(3, 4, 2), attn_mask=normal(4, 3)), "attn_mask must have shape"),
+        (lambda: nn.MaxPool1d(2)(normal(4)), r"must be \(N, C, L\)"),
+        (lambda: nn.Upsample()(normal(1, 1, 2)), "either size or scale_factor"),
+        (lambda: nn.Upsample(3, mode="bilinear")(normal(1, 1, 2)), "needs an input of 4 dimensions"),
+        (lambda: nn.Upsample(3, mode="bicubic")(normal(1, 1, 2, 2)), "unknown mode"),
         (lambda: nn.Embedding(3, 2, 3), "padding_idx 3 is out of range"),
         (lambda: nn.Dropout(1.5), "between 0 and 1"),
         (lambda: F.dropout(Tensor(1.0), -1, training=False), "between 0 and 1"),

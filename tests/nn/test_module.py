@@ -91,8 +91,9 @@ def test_gradients_are_cleared_and_frozen():
 
 @pytest.mark.parametrize("transform", [lambda function: function, jg.jit], ids=["eager", "jit"])
 def test_a_state_dict_is_a_snapshot_that_restores_the_model(transform):
+    jg.manual_seed(0)
     net = Net()
-    optimizer = optim.SGD(net.parameters(), lr=0.1)
+    optimizer = optim.SGD(net.parameters(), lr=0.01)
 
     @transform
     def step():
@@ -206,3 +207,12 @@ def test_repr_shows_the_tree():
 def test_errors(action, error, message):
     with pytest.raises(error, match=message):
         action()
+
+
+def test_module_dict():
+    heads = nn.ModuleDict({"a": nn.Linear(1, 1, bias=False), "b": nn.ReLU()})
+    heads["c"] = heads.pop("a")
+    assert (list(heads), len(heads), "b" in heads, "a" in heads) == (["b", "c"], 2, True, False)
+    assert list(heads.state_dict()) == ["c.weight"] and dict(heads.items()) == {"b": heads.b, "c": heads["c"]}
+    with pytest.raises(KeyError, match="already has an attribute 'keys'"):
+        heads["keys"] = nn.ReLU()

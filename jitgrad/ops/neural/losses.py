@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from dataclasses import dataclass
 
@@ -10,13 +11,13 @@ from jitgrad.ir.payloads import Composite, Index, Shape
 from jitgrad.ir.shapes import element_count
 from jitgrad.ops import nodes
 from jitgrad.ops.arguments import as_float, as_int, broadcast_shape, require_broadcast, require_rank, require_shape
-from jitgrad.ops.elementwise import log, log1p, logaddexp
+from jitgrad.ops.elementwise import exp, log, log1p, logaddexp
 from jitgrad.ops.neural.activations import log_softmax
 from jitgrad.ops.promotion import as_floating, common_dtype, floating, promote_floating
 
 __all__ = [
-    "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "l1_loss", "mse_loss", "nll_loss",
-    "smooth_l1_loss",
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "gaussian_nll_loss", "huber_loss",
+    "kl_div", "l1_loss", "mse_loss", "nll_loss", "poisson_nll_loss", "smooth_l1_loss", "soft_margin_loss",
 ]  # fmt: skip
 
 _LEAST_LOGARITHM = -100.0  # where PyTorch holds the logarithms of binary cross-entropy, so that the loss stays finite
@@ -164,7 +165,7 @@ def nll_loss(
     return nodes.composite(operation, scores, _labels(name, input, target, rows), *weights)
 
 
-def _finished(name: str, losses: UOp, reduction: str, input: UOp, target: UOp, weight: UOp | None = None) -> UOp:
+def finished(name: str, losses: UOp, reduction: str, input: UOp, target: UOp, weight: UOp | None = None) -> UOp:
     """Losses for each element, weighted and reduced, in the dtype that the input and the target promote to."""
     _reduced_shape(name, reduction, losses.shape)
     if weight is not None:
@@ -177,35 +178,92 @@ def _factor(name: str, what: str, factor: UOp, x: UOp) -> UOp:
     return nodes.operand(factor.cast(x.dtype), x.shape)
 
 
+def widened(name: str, *operands: UOp) -> list[UOp]:
+    """The operands in one shape, and in one float dtype of at least 32 bits."""
+    shape = broadcast_shape(name, *(each.shape for each in operands))
+    return [nodes.expand(nodes.widen(each), shape) for each in promote_floating(name, *operands)]
+
+
 def _error(name: str, input: UOp, target: UOp) -> UOp:
     shape = broadcast_shape(name, input.shape, target.shape)
     if input.shape != target.shape:
         message = f"{name}: an input of shape {input.shape} and a target of shape {target.shape} broadcast to {shape}"
         warnings.warn(message, stacklevel=3)
-    x, y = (nodes.operand(nodes.widen(each), shape) for each in promote_floating(name, input, target))
+    x, y = widened(name, input, target)
     return x - y
 
 
 def mse_loss(input: UOp, target: UOp, reduction: str = "mean") -> UOp:
     """The squared difference."""
     error = _error("mse_loss", input, target)
-    return _finished("mse_loss", error * error, reduction, input, target)
+    return finished("mse_loss", error * error, reduction, input, target)
 
 
 def l1_loss(input: UOp, target: UOp, reduction: str = "mean") -> UOp:
     """The absolute difference."""
-    return _finished("l1_loss", abs(_error("l1_loss", input, target)), reduction, input, target)
+    return finished("l1_loss", abs(_error("l1_loss", input, target)), reduction, input, target)
+
+
+def _rounded_off(error: UOp, width: float) -> UOp:
+    return (abs(error) < width).where(error * error * (0.5 / width), abs(error) - 0.5 * width) if width else abs(error)
 
 
 def smooth_l1_loss(input: UOp, target: UOp, reduction: str = "mean", beta: float = 1.0) -> UOp:
     """Half the squared difference over `beta` while the difference is below `beta`, and a straight line from there."""
     if (width := as_float("smooth_l1_loss", "beta", beta)) < 0:
         raise ValueError(f"smooth_l1_loss: beta cannot be negative, but is {beta}")
-    error = _error("smooth_l1_loss", input, target)
-    losses = abs(error)
-    if width:
-        losses = (losses < width).where(error * error * (0.5 / width), losses - 0.5 * width)
-    return _finished("smooth_l1_loss", losses, reduction, input, target)
+    return finished(
+        "smooth_l1_loss", _rounded_off(_error("smooth_l1_loss", input, target), width), reduction, input, target
+    )
+
+
+def huber_loss(input: UOp, target: UOp, reduction: str = "mean", delta: float = 1.0) -> UOp:
+    """Half the squared difference while the difference is below `delta`, and a straight line from there."""
+    if not (width := as_float("huber_loss", "delta", delta)) > 0:
+        raise ValueError(f"huber_loss: delta must be above 0, not {delta}")
+    losses = _rounded_off(_error("huber_loss", input, target), width) * width
+    return finished("huber_loss", losses, reduction, input, target)
+
+
+def kl_div(input: UOp, target: UOp, reduction: str = "mean", log_target: bool = False) -> UOp:
+    """`target * (log(target) - input)`, for log-probabilities in `input`. "batchmean" divides the sum by N."""
+    x, y = widened("kl_div", input, target)
+    losses = exp(y) * (y - x) if log_target else y * (log(y.eq(0).where(1, y)) - x)
+    if reduction == "batchmean":
+        losses, reduction = losses / nodes.extent_value(input.shape[0] if input.shape else 1, x.dtype), "sum"
+    return finished("kl_div", losses, reduction, input, target)
+
+
+def poisson_nll_loss(
+    input: UOp, target: UOp, log_input: bool = True, full: bool = False, eps: float = 1e-8, reduction: str = "mean"
+) -> UOp:
+    """The surprise at counts, given their rates or the logarithms of those. `full` adds Stirling's `log(target!)`."""
+    name = "poisson_nll_loss"
+    x, y = widened(name, input, target)
+    losses = exp(x) - y * x if log_input else x - y * log(x + as_float(name, "eps", eps))
+    if full:
+        count = y.maximum(1)
+        losses = losses + (y > 1).where(count * log(count) - count + log(count * math.tau) * 0.5, 0)
+    return finished(name, losses, reduction, input, target)
+
+
+def gaussian_nll_loss(
+    input: UOp, target: UOp, var: UOp, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> UOp:
+    """The surprise at `target`, given means and variances. A variance counts as at least `eps`, and may serve a row."""
+    name = "gaussian_nll_loss"
+    x, y, spread = widened(
+        name, input, target, nodes.along(var, input.shape, 0) if var.shape == input.shape[:-1] else var
+    )
+    spread = spread + nodes.detach(spread.maximum(as_float(name, "eps", eps)) - spread)
+    losses = (log(spread * (math.tau if full else 1)) + (x - y) * (x - y) / spread) * 0.5
+    return finished(name, losses, reduction, input, target)
+
+
+def soft_margin_loss(input: UOp, target: UOp, reduction: str = "mean") -> UOp:
+    """The logistic loss, for targets of 1 and -1."""
+    x, y = widened("soft_margin_loss", input, target)
+    return finished("soft_margin_loss", logaddexp(-(x * y), 0), reduction, input, target)
 
 
 @dataclass(frozen=True)
@@ -225,14 +283,14 @@ class BinaryCrossEntropy(Composite):
 
 def _binary_operands(name: str, input: UOp, target: UOp) -> list[UOp]:
     require_shape(name, "target", target, input.shape)
-    return [nodes.widen(each) for each in promote_floating(name, input, target)]
+    return widened(name, input, target)
 
 
 def binary_cross_entropy(input: UOp, target: UOp, weight: UOp | None = None, reduction: str = "mean") -> UOp:
     """The cross-entropy of probabilities against targets between 0 and 1. Each logarithm is held above -100."""
     name = "binary_cross_entropy"
     losses = nodes.composite(BinaryCrossEntropy(input.shape), *_binary_operands(name, input, target))
-    return _finished(name, losses, reduction, input, target, weight)
+    return finished(name, losses, reduction, input, target, weight)
 
 
 def binary_cross_entropy_with_logits(
@@ -244,4 +302,4 @@ def binary_cross_entropy_with_logits(
     surprise = logaddexp(-x, 0)
     if pos_weight is not None:
         surprise = surprise * ((_factor(name, "a pos_weight", pos_weight, x) - 1) * y + 1)
-    return _finished(name, (1 - y) * x + surprise, reduction, input, target, weight)
+    return finished(name, (1 - y) * x + surprise, reduction, input, target, weight)

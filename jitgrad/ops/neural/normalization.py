@@ -1,4 +1,4 @@
-"""Layer and batch normalization: values brought to mean 0 and variance 1 over some axes, then scaled and shifted."""
+"""Normalization: values brought to mean 0 and variance 1 over some axes, then scaled and shifted."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from jitgrad.ir import UOp
 from jitgrad.ir.payloads import Composite, Shape
 from jitgrad.ops import nodes
-from jitgrad.ops.arguments import ShapeLike, as_float, as_shape, require_rank, require_shape
+from jitgrad.ops.arguments import ShapeLike, as_float, as_int, as_shape, require_rank, require_shape
 from jitgrad.ops.elementwise import rsqrt
 from jitgrad.ops.promotion import Operand, as_floating, convert
 
-__all__ = ["batch_norm", "layer_norm", "running_statistics"]
+__all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm", "running_statistics"]
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,47 @@ def _parameters(name: str, x: UOp, shape: Shape, weight: UOp | None, bias: UOp |
     return [convert(name, 1.0 if weight is None else weight, x.dtype), convert(name, bias or -0.0, x.dtype)]
 
 
+def _last_axes(name: str, x: UOp, normalized_shape: ShapeLike) -> tuple[int, ...]:
+    shape = as_shape(name, normalized_shape)
+    first = len(x.shape) - len(shape)
+    if not shape or x.shape[max(first, 0) :] != shape:
+        raise ValueError(f"{name}: an input of shape {x.shape} does not end in normalized_shape {shape}")
+    return tuple(range(first, len(x.shape)))
+
+
 def layer_norm(
     input: UOp, normalized_shape: ShapeLike, weight: UOp | None = None, bias: UOp | None = None, eps: float = 1e-5
 ) -> UOp:
     """`input` normalized over its last axes, whose extents `normalized_shape` gives, then scaled and shifted."""
-    shape = as_shape("layer_norm", normalized_shape)
-    first = len(input.shape) - len(shape)
-    if not shape or input.shape[max(first, 0) :] != shape:
-        raise ValueError(f"layer_norm: an input of shape {input.shape} does not end in normalized_shape {shape}")
-    x = nodes.widen(as_floating(input))
-    operation = Normalize(x.shape, tuple(range(first, len(x.shape))), first, as_float("layer_norm", "eps", eps))
-    result = nodes.composite(operation, x, *_parameters("layer_norm", x, shape, weight, bias))
+    x, axes = nodes.widen(as_floating(input)), _last_axes("layer_norm", input, normalized_shape)
+    operation = Normalize(x.shape, axes, axes[0], as_float("layer_norm", "eps", eps))
+    result = nodes.composite(operation, x, *_parameters("layer_norm", x, x.shape[axes[0] :], weight, bias))
     return result.cast(as_floating(input).dtype)
+
+
+def rms_norm(input: UOp, normalized_shape: ShapeLike, weight: UOp | None = None, eps: float | None = None) -> UOp:
+    """`input` over its root mean square on the last axes, then scaled. `eps` defaults to the machine epsilon."""
+    x, axes = nodes.widen(as_floating(input)), _last_axes("rms_norm", input, normalized_shape)
+    scale, _ = _parameters("rms_norm", x, x.shape[axes[0] :], weight, None)
+    least = 2.0**-x.dtype.fraction_bits if eps is None else as_float("rms_norm", "eps", eps)
+    result = x * nodes.expand(rsqrt(nodes.mean(x * x, axes) + least), x.shape) * nodes.operand(scale, x.shape)
+    return result.cast(as_floating(input).dtype)
+
+
+def group_norm(
+    input: UOp, num_groups: int, weight: UOp | None = None, bias: UOp | None = None, eps: float = 1e-5
+) -> UOp:
+    """Each sample normalized over each group of its channels (axis 1), then scaled and shifted by channel."""
+    require_rank("group_norm", input, 2)
+    x, groups = nodes.widen(as_floating(input)), as_int("group_norm", "num_groups", num_groups)
+    if groups < 1 or x.shape[1] % groups != 0:
+        raise ValueError(f"group_norm: the channels of shape {x.shape} do not divide into {groups} groups")
+    shape = (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
+    parameters = _parameters("group_norm", x, x.shape[1:2], weight, bias)
+    parameters = [nodes.reshape(each, shape[1:3]) if each.shape else each for each in parameters]
+    operation = Normalize(shape, tuple(range(2, len(shape))), 1, as_float("group_norm", "eps", eps))
+    result = nodes.composite(operation, nodes.reshape(x, shape), *parameters)
+    return nodes.reshape(result, x.shape).cast(as_floating(input).dtype)
 
 
 def _batch(input: UOp, running_mean: UOp | None, running_var: UOp | None) -> tuple[UOp, tuple[int, ...]]:

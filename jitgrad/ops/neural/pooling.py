@@ -1,11 +1,12 @@
-"""Pooling over the last two axes of (N, C, H, W) or (C, H, W)."""
+"""Pooling over the last axis of (N, C, L), or the last two of (N, C, H, W). N may be left out."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
-from jitgrad.ir import Ops, UOp, affine
+from jitgrad.ir import Ops, UOp, affine, dtypes
 from jitgrad.ir.payloads import Composite, Index, Shape
 from jitgrad.ops import nodes
 from jitgrad.ops.arguments import PerAxis, as_int, as_tuple, per_axis
@@ -13,7 +14,12 @@ from jitgrad.ops.neural.activations import Relu, relu
 from jitgrad.ops.neural.windows import Slide, window_count, windows
 from jitgrad.ops.promotion import as_floating
 
-__all__ = ["adaptive_avg_pool2d", "avg_pool2d", "max_pool2d"]
+__all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2d", "avg_pool1d",
+    "avg_pool2d", "max_pool1d", "max_pool2d",
+]  # fmt: skip
+
+OutputSize: TypeAlias = int | Sequence[int | None]
 
 
 def _over_taps(op: Ops, patches: UOp, shape: Shape) -> UOp:
@@ -22,7 +28,10 @@ def _over_taps(op: Ops, patches: UOp, shape: Shape) -> UOp:
 
 @dataclass(frozen=True)
 class FirstMaximum(Composite):
-    """The maximum over the axes after the result's, whose gradient goes to the first element that reaches it."""
+    """The maximum over the axes after the result's, whose gradient goes to the first element that reaches it.
+
+    The second source is the place of each patch's first element that is not padding.
+    """
 
     def decompose(self, *sources: UOp) -> UOp:
         return _over_taps(Ops.MAX, sources[0], self.shape)
@@ -35,7 +44,13 @@ class MaxPool(Composite):
     def decompose(self, *sources: UOp) -> UOp:
         (x,) = sources
         patches = windows(x, self.slides, self.shape[-len(self.slides) :], UOp.const(x.dtype, x.dtype.lowest))
-        return nodes.composite(FirstMaximum(self.shape), patches)
+        earliest = UOp.const(dtypes.int32, 0)
+        if any(slide.before for slide in self.slides):
+            for axis, slide in enumerate(self.slides, len(self.shape) - len(self.slides)):
+                outside = nodes.progression(slide.before, -slide.stride, self.shape[axis]).maximum(0)
+                skipped = (outside + (slide.dilation - 1)) // slide.dilation
+                earliest = earliest * slide.taps + nodes.along(skipped.cast(dtypes.int32), self.shape, axis)
+        return nodes.composite(FirstMaximum(self.shape), patches, earliest)
 
 
 @dataclass(frozen=True)
@@ -89,10 +104,14 @@ def _block_means(x: UOp, counts: dict[int, Index]) -> UOp:
     return nodes.drop_axes(nodes.mean(nodes.reshape(x, tuple(shape)), inner), inner)
 
 
+def _runs(extent: Index, count: Index) -> tuple[UOp, UOp]:
+    """The starts and stops of `count` runs along an axis, each an equal share of it rounded outward."""
+    whole, parts = nodes.extent_value(extent), nodes.extent_value(count)
+    return nodes.iota(count) * whole // parts, ((nodes.iota(count) + 1) * whole + parts - 1) // parts
+
+
 def _uneven_means(x: UOp, axis: int, count: Index) -> UOp:
-    """The means of `count` runs along an axis, each an equal share of it rounded outward."""
-    extent, parts = nodes.extent_value(x.shape[axis]), nodes.extent_value(count)
-    starts, stops = nodes.iota(count) * extent // parts, ((nodes.iota(count) + 1) * extent + parts - 1) // parts
+    starts, stops = _runs(x.shape[axis], count)
     space = (*x.shape[:axis], count, *x.shape[axis:])
     places = nodes.positions(space, axis + 1)
     inside = (nodes.along(starts, space, axis) <= places) & (places < nodes.along(stops, space, axis))
@@ -101,28 +120,54 @@ def _uneven_means(x: UOp, axis: int, count: Index) -> UOp:
     return totals / nodes.along((stops - starts).cast(x.dtype), totals.shape, axis)
 
 
-def _require_image(name: str, x: UOp) -> None:
-    if len(x.shape) not in (3, 4) or 0 in x.shape[-2:]:
-        raise ValueError(f"{name}: the input must be (N, C, H, W) or (C, H, W) with some pixels, not {x.shape}")
+def _require_image(name: str, x: UOp, rank: int) -> None:
+    if len(x.shape) - rank not in (1, 2) or 0 in x.shape[-rank:]:
+        axes = "L" if rank == 1 else "H, W"
+        raise ValueError(f"{name}: the input must be (N, C, {axes}) or (C, {axes}) with some pixels, not {x.shape}")
 
 
 def _pooled(
-    name: str, x: UOp, size: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis, ceil_mode: bool
+    name: str,
+    rank: int,
+    x: UOp,
+    size: PerAxis,
+    stride: PerAxis | None,
+    padding: PerAxis,
+    dilation: PerAxis,
+    ceil_mode: bool,
 ) -> tuple[Shape, tuple[Slide, ...]]:
     """The result's shape, and the slides that make it."""
-    _require_image(name, x)
-    taps = per_axis(name, "kernel_size", size, 2, 1)
-    strides = taps if stride is None else per_axis(name, "stride", stride, 2, 1)
-    dilations, paddings = per_axis(name, "dilation", dilation, 2, 1), per_axis(name, "padding", padding, 2, 0)
+    _require_image(name, x, rank)
+    taps = per_axis(name, "kernel_size", size, rank, 1)
+    strides = taps if stride is None else per_axis(name, "stride", stride, rank, 1)
+    dilations, paddings = per_axis(name, "dilation", dilation, rank, 1), per_axis(name, "padding", padding, rank, 0)
     slides = tuple(map(Slide, taps, strides, dilations, paddings))
     counts: list[Index] = []
-    for slide, extent in zip(slides, x.shape[-2:], strict=True):
+    for slide, extent in zip(slides, x.shape[-rank:], strict=True):
         if 2 * slide.before > slide.taps:
             raise ValueError(f"{name}: padding {padding} is more than half of kernel_size {size}")
         # Rounding up admits a last window that overhangs the padding, provided that it starts before the padding.
         after = min(slide.before + slide.stride - 1, slide.reach - 1) if ceil_mode else slide.before
         counts.append(window_count(name, slide, extent, after))
-    return (*x.shape[:-2], *counts), slides
+    return (*x.shape[:-rank], *counts), slides
+
+
+def _max_pool(x: UOp, shape: Shape, slides: tuple[Slide, ...]) -> UOp:
+    if x.op is Ops.COMPOSITE and isinstance(x.arg, Relu):  # the two commute, and this order has less to keep
+        return relu(nodes.composite(MaxPool(shape, slides), x.src[0]))
+    return nodes.composite(MaxPool(shape, slides), x)
+
+
+def max_pool1d(
+    input: UOp,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> UOp:
+    """The maximum of each window, or NaN if it has one. The stride defaults to the window's size."""
+    return _max_pool(input, *_pooled("max_pool1d", 1, input, kernel_size, stride, padding, dilation, ceil_mode))
 
 
 def max_pool2d(
@@ -134,10 +179,20 @@ def max_pool2d(
     ceil_mode: bool = False,
 ) -> UOp:
     """The maximum of each window, or NaN if it has one. The stride defaults to the window's size."""
-    shape, slides = _pooled("max_pool2d", input, kernel_size, stride, padding, dilation, ceil_mode)
-    if input.op is Ops.COMPOSITE and isinstance(input.arg, Relu):  # the two commute, and this order has less to keep
-        return relu(nodes.composite(MaxPool(shape, slides), input.src[0]))
-    return nodes.composite(MaxPool(shape, slides), input)
+    return _max_pool(input, *_pooled("max_pool2d", 2, input, kernel_size, stride, padding, dilation, ceil_mode))
+
+
+def avg_pool1d(
+    input: UOp,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> UOp:
+    """The mean of each window. The stride defaults to the window's size."""
+    shape, slides = _pooled("avg_pool1d", 1, input, kernel_size, stride, padding, 1, ceil_mode)
+    return nodes.composite(AveragePool(shape, slides, bool(count_include_pad), None), as_floating(input))
 
 
 def avg_pool2d(
@@ -150,18 +205,53 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> UOp:
     """The mean of each window. The stride defaults to the window's size."""
-    shape, slides = _pooled("avg_pool2d", input, kernel_size, stride, padding, 1, ceil_mode)
+    shape, slides = _pooled("avg_pool2d", 2, input, kernel_size, stride, padding, 1, ceil_mode)
     divisor = None if divisor_override is None else as_int("avg_pool2d", "divisor_override", divisor_override)
     if divisor == 0:
         raise ValueError("avg_pool2d: divisor_override cannot be zero")
     return nodes.composite(AveragePool(shape, slides, bool(count_include_pad), divisor), as_floating(input))
 
 
-def adaptive_avg_pool2d(input: UOp, output_size: int | Sequence[int | None]) -> UOp:
-    """The means of a grid of windows that covers the image. None in `output_size` keeps that axis."""
-    name = "adaptive_avg_pool2d"
-    _require_image(name, input)
+def _adapted(name: str, rank: int, x: UOp, output_size: OutputSize) -> Shape:
+    _require_image(name, x, rank)
     wanted = as_tuple(output_size)
-    sizes = per_axis(name, "output_size", [1 if size is None else size for size in wanted], 2, 1)
-    counts = (input.shape[axis] if wanted[axis % len(wanted)] is None else sizes[axis] for axis in (-2, -1))
-    return nodes.composite(AdaptiveAveragePool((*input.shape[:-2], *counts)), as_floating(input))
+    sizes = per_axis(name, "output_size", [1 if size is None else size for size in wanted], rank, 1)
+    counts = (x.shape[axis] if wanted[axis % len(wanted)] is None else sizes[axis] for axis in range(-rank, 0))
+    return (*x.shape[:-rank], *counts)
+
+
+def _adaptive_max_pool(name: str, rank: int, x: UOp, output_size: OutputSize) -> UOp:
+    """Windows that are shorter than the longest repeat their last element."""
+    shape, first = _adapted(name, rank, x, output_size), len(x.shape) - rank
+    extents, counts = ([as_int(name, "an extent", n) for n in each[first:]] for each in (x.shape, shape))
+    if all(extent % count == 0 for extent, count in zip(extents, counts, strict=True)):
+        taps = [extent // count for extent, count in zip(extents, counts, strict=True)]
+        return _max_pool(x, shape, tuple(Slide(each, each, 1, 0) for each in taps))
+    for axis, extent, count in zip(range(first, first + 2 * rank, 2), extents, counts, strict=True):
+        space = count, -(-extent // count) + 1
+        starts, stops = (nodes.along(each, space, 0) for each in _runs(extent, count))
+        x = nodes.take(x, (starts + nodes.positions(space, 1)).minimum(stops - 1), axis)
+    patches = nodes.permute(x, (*range(first), *range(first, len(x.shape), 2), *range(first + 1, len(x.shape), 2)))
+    return nodes.composite(FirstMaximum(shape), patches, UOp.const(dtypes.int32, 0))
+
+
+def adaptive_avg_pool1d(input: UOp, output_size: OutputSize) -> UOp:
+    """The means of windows that cover the input evenly. None in `output_size` keeps that axis."""
+    shape = _adapted("adaptive_avg_pool1d", 1, input, output_size)
+    return nodes.composite(AdaptiveAveragePool(shape), as_floating(input))
+
+
+def adaptive_avg_pool2d(input: UOp, output_size: OutputSize) -> UOp:
+    """The means of windows that cover the input evenly. None in `output_size` keeps that axis."""
+    shape = _adapted("adaptive_avg_pool2d", 2, input, output_size)
+    return nodes.composite(AdaptiveAveragePool(shape), as_floating(input))
+
+
+def adaptive_max_pool1d(input: UOp, output_size: OutputSize) -> UOp:
+    """The maxima of the windows of `adaptive_avg_pool1d`."""
+    return _adaptive_max_pool("adaptive_max_pool1d", 1, input, output_size)
+
+
+def adaptive_max_pool2d(input: UOp, output_size: OutputSize) -> UOp:
+    """The maxima of the windows of `adaptive_avg_pool2d`."""
+    return _adaptive_max_pool("adaptive_max_pool2d", 2, input, output_size)
