@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from jitgrad.autodiff.composites import composite_rules
+from jitgrad.autodiff.control import control_rules
 from jitgrad.autodiff.elementwise import elementwise_rules
 from jitgrad.autodiff.structural import structural_rules
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.uop import Origin, toposort
+from jitgrad.ir.payloads import Function
+from jitgrad.ir.uop import Origin, sink, toposort
 from jitgrad.ops import nodes
 from jitgrad.ops.arguments import require_broadcast
+from jitgrad.ops.control import inline, params_like, without_leaves, zeros
 
 gradient_rules = elementwise_rules + structural_rules + composite_rules
 """`ctx` is a node's gradient, of its shape and dtype. A rule gives a gradient or None for each of its sources."""
@@ -37,6 +40,16 @@ def gradients(outputs: Sequence[UOp], seeds: Sequence[UOp], wrt: Sequence[UOp]) 
     return [walk.found.get(leaf) for leaf in wrt]
 
 
+def _pullback(function: Function, seeded: Sequence[int], wanted: Sequence[int]) -> Function:
+    params = params_like([*function.params, *(function.results[number] for number in seeded)])
+    count = len(function.params)
+    points = {number: UOp(Ops.LEAF, params[number].dtype, (params[number],), _pullback) for number in wanted}
+    results = inline(function, [points.get(number, params[number]) for number in range(count)])
+    found = gradients([results[number] for number in seeded], params[count:], list(points.values()))
+    shares = sink(share or zeros(point) for share, point in zip(found, points.values(), strict=True))
+    return Function(params, without_leaves(shares).src)
+
+
 class _Walk:
     def __init__(self, wrt: Iterable[UOp], newest: int) -> None:
         self.wanted = frozenset(wrt)
@@ -49,6 +62,8 @@ class _Walk:
         self.arrived: dict[UOp, tuple[UOp, Origin | None]] = {}
         """The gradient so far of each node, and the source line of a reader, for a node that has none."""
         self.found: dict[UOp, UOp] = {}
+        self.seeds: dict[UOp, dict[int, UOp]] = {}
+        """For each node with several results, the gradients of those, by number."""
 
     def schedule(self, order: Iterable[UOp]) -> None:
         for node in order:
@@ -72,15 +87,24 @@ class _Walk:
     def _is_unlabelled(self, node: UOp) -> bool:
         return node.origin is None and node.serial > self.newest and bool(node.src)
 
+    def _through_call(self, node: UOp, seeds: dict[int, UOp]) -> None:
+        wanted = [number for number, source in enumerate(node.src) if source in self.relevant]
+        for number, share in zip(wanted, control_rules[type(node.arg)](node, seeds, wanted, _pullback), strict=True):
+            self.send(node.src[number], share, node.origin)
+
     def step(self) -> None:
         node = self.pending.pop()
+        if node in self.seeds:
+            self._through_call(node, dict(sorted(self.seeds.pop(node).items())))
         if node not in self.arrived:
             return
         gradient, inherited = self.arrived.pop(node)
         origin = node.origin or inherited
         if node in self.wanted:
             self.found[node] = gradient
-        if (shares := gradient_rules.rewrite(node, gradient)) is not None:
+        if node.op is Ops.RESULT:
+            self.seeds.setdefault(node.src[0], {})[node.arg] = gradient
+        elif (shares := gradient_rules.rewrite(node, gradient)) is not None:
             for source, share in zip(node.src, shares, strict=True):
                 self.send(source, share, origin)
         elif node.op is Ops.COMPOSITE:

@@ -124,13 +124,6 @@ def _scatter(ctx: UOp, y: UOp) -> Gradients:
     return nodes.scatter(ctx, nodes.full(read.shape, 0, ctx.dtype), indices), read, *[None] * len(indices)
 
 
-def _loop() -> Gradients:
-    raise NotImplementedError(
-        "gradient: cannot differentiate through while_loop, which keeps no record of its steps; "
-        "detach its inputs, or use a Python loop of a fixed length"
-    )
-
-
 _x = UPat.var("x")
 
 structural_rules = PatternMatcher(
@@ -149,9 +142,8 @@ structural_rules = PatternMatcher(
         (UPat(Ops.CUMULATIVE, name="y"), _running_product),
         (UPat(Ops.GATHER, name="y"), _gather),
         (UPat(Ops.SCATTER, name="y"), _scatter),
-        (UPat(Ops.STORED), lambda ctx: (ctx,), "stored"),
+        (UPat(Ops.STORED, name="y"), lambda ctx, y: (ctx, *[None] * len(y.src[1:])), "stored"),
         (UPat(Ops.CHECK), lambda ctx: (ctx, None), "check"),
         (UPat(Ops.LEAF), lambda ctx: (ctx,), "leaf"),
-        (UPat(Ops.RESULT), _loop),
     ]
 )

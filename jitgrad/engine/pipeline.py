@@ -15,6 +15,7 @@ from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.ir.uop import sink
 from jitgrad.ir.verify import verify_graph, verify_kernel, verify_tiles
+from jitgrad.ops.control import share_scans
 from jitgrad.ops.neural.convolution import Convolution, WeightGradient
 from jitgrad.ops.neural.winograd import winograd
 from jitgrad.rewrite import Pass, PassManager, PatternMatcher, UPat, graph_rewrite
@@ -34,6 +35,7 @@ from jitgrad.schedule.plan import Kernel, Plan
 from jitgrad.schedule.rangeify import Updates, rangeify
 from jitgrad.schedule.reshaping import renumber_ranges, simplify_ranges
 from jitgrad.schedule.splitting import limit_arguments, split_reductions
+from jitgrad.schedule.starts import share_starts
 from jitgrad.settings import Options
 from jitgrad.tile.lower import lower_kernel
 from jitgrad.tile.maths import expand_maths
@@ -138,6 +140,7 @@ PLAN_PASSES = PassManager(
         Pass("fuse kernels", "schedule", lambda plan, job: fuse_kernels(plan, job.target)),
         Pass("update in place", "schedule", lambda plan, job: update_in_place(plan)),
         Pass("number ranges", "schedule", _each_kernel(renumber_ranges)),
+        Pass("share starts", "schedule", lambda plan, job: share_starts(plan, job.target)),
         Pass("choose schedules", "schedule", _choose_schedules(may_pack=True)),
         Pass("revise schedules", "schedule", lambda plan, job: job.revise(plan, job.target) if job.revise else plan),
         *STAGING_PASSES.passes,
@@ -148,6 +151,7 @@ PLAN_PASSES = PassManager(
 
 FUNCTION_PASSES = PassManager(
     [
+        Pass("share scans", "graph", lambda graph, job: share_scans(graph)),
         Pass("decompose", "graph", fast_algorithms + lower_composites),
         Pass("simplify", "graph", simplify),
         Pass(

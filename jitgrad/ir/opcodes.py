@@ -95,10 +95,10 @@ class Ops(Enum):
     GATHER = auto()  # (source, *indices): int64 indices in range, one an axis, each of the result's shape or none
     SCATTER = auto()  # (base, values, *indices), arg: None sets (the last write wins), Ops.ADD adds; indices as above
     CHECK = auto()  # (value, ok), arg: a message; `value`, once the lone bool `ok` holds; or else IndexError
-    STORED = auto()  # (value,), arg: a tag; the value, which is kept row-major. What different tags feed is not shared.
+    STORED = auto()  # (value, *earlier), arg: a tag; `value`, once all are stored row-major. Tags keep work apart.
     COMPOSITE = auto()  # arg: Composite
     WHILE = auto()  # (*state, *captured), arg: WhileLoop; void, read through RESULT
-    RESULT = auto()  # (WHILE or LOOP,), arg: which of its carried values
+    RESULT = auto()  # (WHILE, LOOP or the COMPOSITE of a Call,), arg: which of its carried values or results
     LEAF = auto()  # (value,), arg: an object with identity; a point that gradients are taken with respect to
     DETACH = auto()  # (value,); gradients stop here
     SINK = auto()  # void; groups a function's results or a kernel's stores
@@ -117,7 +117,7 @@ class Ops(Enum):
     SCAN = auto()  # (value, range), arg: a Reduction's op; the fold of all steps of the range up to this one
 
     # Tile level. A value's last axis is the vector, and RESHAPE only adds or drops leading axes of extent 1.
-    # Statements are void and run in order; values are pure.
+    # SHRINK takes one step of the first axis. Statements are void and run in order; values are pure.
     VARIABLE = auto()  # arg: Variable; a loop's counter or carried value, or the task's number
     LOOP = auto()  # statement; see `tiles.Loop`
     BLOCK = auto()  # (*statements); a value among them is computed at that point
@@ -160,5 +160,5 @@ TILE_OPS = (
     | ARITHMETIC
     | MACHINE
     | _between(Ops.VARIABLE, Ops.PREFETCH)
-    | {Ops.IOTA, Ops.RESHAPE, Ops.EXPAND, Ops.PERMUTE, Ops.REDUCE, Ops.CUMULATIVE, Ops.RESULT}
+    | {Ops.IOTA, Ops.RESHAPE, Ops.EXPAND, Ops.PERMUTE, Ops.SHRINK, Ops.REDUCE, Ops.CUMULATIVE, Ops.RESULT}
 )

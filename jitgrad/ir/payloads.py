@@ -86,6 +86,16 @@ class Function:
     results: tuple[UOp, ...]
 
 
+@dataclass(frozen=True)
+class Call(Composite):
+    """A composite that calls a function. It is void, is read through RESULT, and decomposes into a SINK."""
+
+    function: Function
+
+    def result_shape(self, number: int) -> Shape:
+        return self.function.results[number].shape
+
+
 @dataclass(frozen=True, slots=True)
 class WhileLoop:
     """Both functions take the state and then the captured values. One gives a lone bool, the other the next state."""

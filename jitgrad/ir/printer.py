@@ -55,7 +55,7 @@ _PAYLOADS: dict[Ops, Callable[[Any], list[str]]] = {
     Ops.CHECK: lambda message: [repr(message)],
     Ops.RESULT: lambda number: [str(number)],
     Ops.LOOKUP: lambda table: [f"<{len(table)} values>"],
-    Ops.COMPOSITE: lambda composite: _settings(composite, "shape"),
+    Ops.COMPOSITE: lambda composite: _settings(composite, "shape", "function", "otherwise"),
     **dict.fromkeys((Ops.RESHAPE, Ops.EXPAND, Ops.PERMUTE, Ops.FLIP), lambda numbers: [str(numbers)]),
     **dict.fromkeys((Ops.WINDOW, Ops.SPREAD), lambda window: _settings(window, "extent")),
     **dict.fromkeys((Ops.SHRINK, Ops.PAD), lambda spans: [f"[{_listed(f'{s.start}::{s.step}' for s in spans)}]"]),
@@ -85,8 +85,9 @@ def _graph_lines(roots: Sequence[UOp]) -> list[str]:
         names[node] = f"v{next(numbers)}"
         line = f"{names[node]}: {format_type(node)} = {_call(node, (names[source] for source in node.src))}"
         lines.append(f"{line:<80}  # {os.path.basename(node.origin.file)}:{node.origin.line}" if node.origin else line)
-        if node.op is Ops.WHILE:
-            lines += _function_lines("condition", node.arg.condition) + _function_lines("body", node.arg.body)
+        for part in fields(node.arg) if node.op in (Ops.WHILE, Ops.COMPOSITE) else ():
+            if isinstance(function := getattr(node.arg, part.name), Function):
+                lines += _function_lines(part.name, function)
     return [*lines, f"return {_listed(names[root] for root in roots)}"]
 
 

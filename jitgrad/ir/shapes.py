@@ -36,6 +36,10 @@ def _broadcast(src: tuple[UOp, ...], _: Any = None) -> Shape:
     return shape
 
 
+def _result(src: tuple[UOp, ...], number: int) -> Shape:
+    return src[0].arg.result_shape(number) if src[0].op is Ops.COMPOSITE else src[0].src[number].shape
+
+
 SHAPE_RULES: dict[Ops, Callable[[tuple[UOp, ...], Any], Shape]] = {
     **dict.fromkeys(Ops, lambda src, arg: ()),
     **dict.fromkeys((*ELEMENTWISE, Ops.AFFINE, Ops.IDIV, Ops.IMOD, Ops.LOAD), _broadcast),
@@ -52,5 +56,5 @@ SHAPE_RULES: dict[Ops, Callable[[tuple[UOp, ...], Any], Shape]] = {
     Ops.REDUCE: lambda src, arg: tuple(1 if axis in arg.axes else n for axis, n in enumerate(src[0].shape)),
     Ops.CONCAT: lambda src, arg: with_extent(src[0].shape, arg, sum(source.shape[arg] for source in src)),
     Ops.GATHER: lambda src, arg: _broadcast(src[1:]),
-    Ops.RESULT: lambda src, arg: src[0].src[arg].shape,
+    Ops.RESULT: _result,
 }

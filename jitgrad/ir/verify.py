@@ -13,6 +13,7 @@ from jitgrad.ir.blocks import limit_faults, meeting_faults
 from jitgrad.ir.instructions import Instruction
 from jitgrad.ir.opcodes import COMPARISONS, ELEMENTWISE, GRAPH_OPS, MATHS, MOVEMENT, SCHEDULE_OPS, TILE_OPS, Ops
 from jitgrad.ir.payloads import (
+    Call,
     Composite,
     Function,
     Index,
@@ -94,10 +95,10 @@ _FORMS: dict[Ops, _Form] = {
     Ops.CONCAT: _Form(1, payload=int, or_more=True),
     Ops.SCATTER: _Form(2, payload=(Ops, type(None)), or_more=True),
     Ops.CHECK: _Form(2, payload=str),
-    Ops.COMPOSITE: _Form(0, payload=Composite, or_more=True),
+    Ops.COMPOSITE: _Form(0, _VALUES + _VOID, Composite, or_more=True),
     Ops.WHILE: _Form(0, _VOID, WhileLoop, or_more=True),
     Ops.LEAF: _Form(1, payload=object),
-    Ops.STORED: _Form(1, payload=str),
+    Ops.STORED: _Form(1, payload=str, or_more=True),
     Ops.PREFETCH: _Form(2, _VOID),
     Ops.THREAD: _Form(0, _INTEGERS, int),
     Ops.BARRIER: _Form(0, _VOID, int),
@@ -245,8 +246,11 @@ def _while(node: UOp) -> None:
 
 def _result(node: UOp) -> None:
     loop = node.src[0]
-    _require(loop.op in (Ops.WHILE, Ops.LOOP), "reads a loop")
-    carried = loop.arg.body.results if loop.op is Ops.WHILE else Loop.of(loop).carried
+    _require(loop.op in (Ops.WHILE, Ops.LOOP) or isinstance(loop.arg, Call), "reads a loop or a call")
+    if loop.op is Ops.LOOP:
+        carried = Loop.of(loop).carried
+    else:
+        carried = (loop.arg.body if loop.op is Ops.WHILE else loop.arg.function).results
     _require(0 <= node.arg < len(carried), "reads a value that the loop does not carry")
     _same_dtype(node, carried[node.arg])
 
@@ -355,7 +359,7 @@ class _Level:
 
 
 def _describe(node: UOp) -> str:
-    payload = "" if node.arg is None or node.op is Ops.WHILE else f" with {node.arg!r}"
+    payload = "" if node.arg is None or isinstance(node.arg, WhileLoop | Call) else f" with {node.arg!r}"
     origin = f" from {node.origin.file}:{node.origin.line}" if node.origin else ""
     return f"{node.op.name}({', '.join(map(format_type, node.src))}) -> {format_type(node)}{payload}{origin}"
 

@@ -37,9 +37,10 @@ def detach(x: UOp) -> UOp:
     return UOp(Ops.DETACH, x.dtype, (x,))
 
 
-def stored(x: UOp, tag: str = "") -> UOp:
-    """The same value, kept in memory row-major. Work on it is not shared with the same work under another tag."""
-    return UOp(Ops.STORED, x.dtype, (x,), tag)
+def stored(x: UOp, tag: str = "", after: Iterable[UOp] = ()) -> UOp:
+    """The same value, kept in memory row-major. Work on it is not shared with the same work under another tag, and
+    starts once the values `after` are in memory too."""
+    return UOp(Ops.STORED, x.dtype, (x, *after), tag)
 
 
 def check(value: UOp, valid: UOp, message: str) -> UOp:

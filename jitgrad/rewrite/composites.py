@@ -7,6 +7,7 @@ from jitgrad.rewrite.pattern import UPat
 lower_composites = PatternMatcher(
     [
         (UPat(Ops.COMPOSITE, name="node"), lambda node: node.arg.decompose(*node.src), "decompose"),
+        (UPat(Ops.RESULT, src=(UPat(Ops.SINK, name="all"),), name="one"), lambda all, one: all.src[one.arg], "pick"),
         (UPat((Ops.LEAF, Ops.DETACH), src=(UPat.var("value"),)), lambda value: value, "strip_gradient_marker"),
     ]
 )

@@ -1,29 +1,30 @@
-"""`while_loop`: takes two Python functions, traces each once, and gives one node that loops in native code."""
+"""`while_loop`, `scan`, `cond` and `checkpoint`: each traces functions once, and gives one node that calls them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
 
 from jitgrad import ops
 from jitgrad.errors import TracingError
-from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.payloads import Function, Param, WhileLoop
+from jitgrad.ir import DType, dtypes
+from jitgrad.ir.payloads import Function
+from jitgrad.ops.arguments import as_extent
+from jitgrad.ops.control import Branch, Checkpoint, Scan, call, repeat
+from jitgrad.tensor.bodies import Body, require_function
 from jitgrad.tensor.conversion import term_of
-from jitgrad.tensor.eager import realize
-from jitgrad.tensor.graphs import CARRIERS, Graph, Variation
-from jitgrad.tensor.handle import wrap
-from jitgrad.tensor.mode import ModeChange, current_mode
-from jitgrad.tensor.operations import Bundle, apply, placeholder
-from jitgrad.tensor.placement import common_device, free_device
-from jitgrad.tensor.random import draw
-from jitgrad.tensor.scalars import concrete
-from jitgrad.tensor.scopes import Draws, Scope, View
-from jitgrad.tensor.terms import Role, Term, stand_in
-from jitgrad.tensor.trees import StructureError, leaves, with_leaves
+from jitgrad.tensor.handle import Handle, wrap
+from jitgrad.tensor.operations import apply, cast
+from jitgrad.tensor.placement import common_device
+from jitgrad.tensor.scalars import concrete, symbolic
+from jitgrad.tensor.scopes import View
+from jitgrad.tensor.terms import Term
+from jitgrad.tensor.trees import StructureError, leaves, map_leaves, with_leaves
 
-_variation_of = lru_cache(maxsize=256)(lambda _structure: Variation())
+Result = TypeVar("Result")
 
 
 def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
@@ -31,97 +32,174 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
 
     The state keeps its structure, shapes and dtypes. The body may read any tensor, assign to it, and draw at random.
     """
-    outer = current_mode().scope
-    key, counter = stand_in(dtypes.uint64, ()), stand_in(dtypes.uint64, ())
-    scope = Scope(outer.ledger if outer else None, Draws(key, counter), in_loop=True)
-    try:
-        starts = [term_of(leaf) for leaf in leaves(init_val)]
-        count = len(starts)
-        carried = {stand_in(start.kind.dtype, start.shape, start.kind.device): start for start in starts}
-        with ModeChange(scope=scope):
-            condition, nexts = _trace(scope, cond_fun, body_fun, init_val, list(carried))
-        written = _written_views(scope)
-        carried |= {view.stand_in: term_of(view.original) for view in written}
-        nexts += [view.local._term for view in written]
-        # The outside gives the loop one draw, as the key of a sequence of its own.
-        captured = {view.stand_in: term_of(view.original) for view in scope.views.values()}
-        if scope.draws.taken:
-            outer_key, outer_counter = map(term_of, draw())
-            captured[key] = apply(ops.integers, outer_key, outer_counter, 0, 2**64 - 1, (), dtypes.uint64)
-            carried[counter] = apply(UOp.const, dtypes.uint64, 0)
-            nexts.append(apply(ops.add, counter, scope.draws.taken))
-    finally:
-        scope.close()
-    finals = [wrap(term, outer) for term in _loop(condition, nexts, carried, captured)]
-    del carried, captured, starts  # or they would be stored, as if the user held them
-    realize(*finals[: count + len(written)])
-    for view, final in zip(written, finals[count:], strict=False):
-        view.original._local()._rebind(final._term)
-    return with_leaves(init_val, finals[:count])
+    require_function("while_loop", cond_fun, body_fun)
+    with Body("while_loop") as body:
+        state = [body.argument(start, start.shape) for start in map(term_of, leaves(init_val))]
+        tensors = body.tensors(state)
+        with body.running():
+            condition = _condition(body, cond_fun(with_leaves(init_val, tensors)))
+            if body.writes() or any(each._term is not term for each, term in zip(tensors, state, strict=True)):
+                raise TracingError("while_loop: the condition cannot assign to tensors; only the body can")
+            nexts = _next_state(body, body_fun(with_leaves(init_val, tensors)), init_val, state)
+        carried, written = _carried(body, state, nexts)
+        closed = body.close([condition, *carried.values()], list(carried))
+        params, results = closed.function.params, closed.function.results
+        finals = repeat(Function(params, results[:1]), Function(params, results[1:]), closed.sources)
+        return with_leaves(init_val, body.finish(closed, finals, _devices(body, [*carried.items()]), written))
 
 
-def _trace(
-    scope: Scope, cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], like: Any, state: list[Term]
-) -> tuple[Term, list[Term]]:
-    tensors = [wrap(term, scope) for term in state]
-    answer = cond_fun(with_leaves(like, tensors))
-    condition = term_of(answer)
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """`carry, y = f(carry, x)` for each slice `x` along axis 0 of `xs`. Gives the last carry and the stacked `y`s.
+
+    All may be containers, or None. Without `xs`, `length` counts the steps. `reverse` starts from the last slice.
+    """
+    require_function("scan", f)
+    with Body("scan") as body:
+        state = [body.argument(start, start.shape, carried=True) for start in map(term_of, leaves(init))]
+        steps, slices = _slices(body, [term_of(leaf) for leaf in leaves(xs)], length)
+        with body.running():
+            output = f(with_leaves(init, body.tensors(state)), with_leaves(xs, body.tensors(slices)))
+            if not (isinstance(output, (tuple, list)) and len(output) == 2):
+                raise TypeError(f"scan: the function must return a pair (carry, y), not {type(output).__name__}")
+            nexts, rows = _next_state(body, output[0], init, state), [term_of(leaf) for leaf in leaves(output[1])]
+        carried, written = _carried(body, state, nexts)
+        closed = body.close([*carried.values(), *rows], list(carried))
+        results = call(Scan((steps,), closed.function, len(carried), bool(reverse)), closed.sources)
+        finals = body.finish(closed, results, _devices(body, [*carried.items(), *zip(rows)]), written)
+        return with_leaves(init, finals), with_leaves(output[1], finals[len(carried) :])
+
+
+def cond(pred: Any, true_fun: Callable[..., Result], false_fun: Callable[..., Result], *operands: Any) -> Result:
+    """`true_fun(*operands)` if `pred` holds, and else `false_fun(*operands)`. Both are traced, and one runs.
+
+    They return the same structure, shapes and dtypes. They may read any tensor, assign to it, and draw at random.
+    """
+    require_function("cond", true_fun, false_fun)
+    with Body("cond") as body:
+        holds = body.argument(_condition(body, cast(term_of(pred), dtypes.bool)), ())
+        like: Any = ...
+        sides, writes = [], []
+        for function in (true_fun, false_fun):
+            with body.running():
+                output = function(*map_leaves(lambda leaf: _as_tensor(body, leaf), operands))
+                like = output if like is ... else like
+                values = _leaves_like(body, output, like, "both functions must return the same structure")
+                sides.append([value if _is_number(value) else term_of(value) for value in values])
+            writes.append(body.writes())
+            for view in writes[-1]:
+                view.local._term = view.start
+        with body.running():
+            pairs = [_agreeing(number, *pair) for number, pair in enumerate(zip(*sides, strict=True))]
+        written = dict(enumerate(writes[0] | writes[1], len(pairs)))
+        pairs += [(writes[0].get(view, view.start), writes[1].get(view, view.start)) for view in written.values()]
+        body.continue_draws()
+        closed = body.close([term for pair in pairs for term in pair], [holds])
+        first, second = (Function(closed.function.params, closed.function.results[side::2]) for side in (0, 1))
+        results = call(Branch((), first, second), closed.sources)
+        return with_leaves(like, body.finish(closed, results, _devices(body, pairs), written))  # type: ignore[no-any-return]
+
+
+def checkpoint(fun: Callable[..., Result]) -> Callable[..., Result]:
+    """The same function, whose gradient computes its intermediate values again and so keeps only what it was given."""
+    require_function("checkpoint", fun)
+
+    @functools.wraps(fun, updated=())
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        with Body("checkpoint") as body:
+            with body.running():
+                output = fun(*args, **kwargs)
+                terms = [term_of(leaf) for leaf in leaves(output) if isinstance(leaf, Handle)]
+            writes = body.writes()
+            written = dict(enumerate(writes, len(terms)))
+            terms += writes.values()
+            body.continue_draws()
+            closed = body.close(terms)
+            results = call(Checkpoint((), closed.function), closed.sources)
+            tensors = iter(body.finish(closed, results, [term.kind.device for term in terms], written))
+        return map_leaves(lambda leaf: next(tensors) if isinstance(leaf, Handle) else leaf, output)
+
+    return checkpointed
+
+
+def _condition(body: Body, answer: Any) -> Term:
+    condition = answer if type(answer) is Term else term_of(answer)
     if condition.kind.dtype is not dtypes.bool or any(extent != 1 for extent in condition.shape):
-        found = f"{condition.kind.dtype} of shape {condition.shape}"
-        raise TypeError(f"while_loop: the condition must give a single bool, not {found}")
-    if _written_views(scope) or any(each._term is not term for each, term in zip(tensors, state, strict=True)):
-        raise TracingError("while_loop: the condition cannot assign to tensors; only the body can")
-    result = body_fun(with_leaves(like, tensors))
+        raise TypeError(f"{body.name}: the condition must give a single bool, not {_described(condition)}")
+    return apply(ops.reshape, condition, ())
+
+
+def _slices(body: Body, stacks: list[Term], length: Any) -> tuple[Any, list[Term]]:
+    """The number of a scan's steps, and what stands for one slice of each stack."""
+    if not all(stack.shape for stack in stacks):
+        raise ValueError("scan: a tensor without axes cannot be scanned over")
+    lengths: list[Any] = [stack.shape[0] for stack in stacks]
+    lengths += [] if length is None else [as_extent("scan", "length", symbolic(length))]
+    if len(set(lengths)) != 1:
+        found = f"the lengths {lengths} differ" if lengths else "it has neither"
+        raise ValueError(f"scan: needs `xs` or `length` to tell the number of steps, but {found}")
+    return lengths[0], [body.argument(stack, stack.shape[1:]) for stack in stacks]
+
+
+def _leaves_like(body: Body, tree: Any, like: Any, rule: str) -> list[Any]:
     try:
-        values = leaves(result, like)
+        return leaves(tree, like)
     except StructureError as error:
-        raise TypeError(f"while_loop: the body must return the structure of the state: {error}") from None
-    return apply(ops.reshape, condition, ()), [
-        _next_value(*each) for each in zip(range(len(state)), values, state, strict=True)
-    ]
+        raise TypeError(f"{body.name}: {rule}: {error}") from None
 
 
-def _next_value(number: int, value: Any, old: Term) -> Term:
-    dtype = old.kind.dtype
-    is_weak = type(concrete(value)) in (bool, int, float) and ops.result_type(dtype, concrete(value)) is dtype
-    new = term_of(value, dtype if is_weak else None)
-    if new.kind.dtype is not dtype or new.shape != old.shape:
-        raise TypeError(
-            f"while_loop: value {number} of the state is {dtype} of shape {old.shape}, but the body turns it into "
-            f"{new.kind.dtype} of shape {new.shape}"
-        )
-    return new
+def _next_state(body: Body, output: Any, like: Any, state: list[Term]) -> list[Term]:
+    values = _leaves_like(body, output, like, "the body must return the structure of the state")
+    nexts = [_beside(value, old.kind.dtype) for value, old in zip(values, state, strict=True)]
+    for number, (old, new) in enumerate(zip(state, nexts, strict=True)):
+        if new.kind.dtype is not old.kind.dtype or new.shape != old.shape:
+            raise TypeError(
+                f"{body.name}: value {number} of the state is {_described(old)}, but the body turns it into "
+                f"{_described(new)}"
+            )
+    return nexts
 
 
-def _written_views(scope: Scope) -> list[View]:
-    for view in scope.views.values():
-        untouched = not view.gradient_written or (view.local._grad is None and scope.read_gradient(view.local) is None)
-        if not untouched or view.local._is_leaf() != (view.start.kind.role is Role.LEAF):
-            raise TracingError("while_loop: `.grad` and `requires_grad` must be the same after the body as before it")
-    return [view for view in scope.views.values() if view.written]
+def _carried(body: Body, state: list[Term], nexts: list[Term]) -> tuple[dict[Term, Term], dict[int, View]]:
+    """The next value of all that a loop carries: its state, the tensors that it assigns to, and its random counter."""
+    writes, draws = body.writes(), body.scope.draws
+    carried = dict(zip(state, nexts, strict=True)) | {view.start: term for view, term in writes.items()}
+    body.branch_draws()
+    if draws.taken:
+        carried[draws.counter] = apply(ops.add, draws.counter, draws.taken)
+    return carried, dict(enumerate(writes, len(state)))
 
 
-def _loop(condition: Term, nexts: list[Term], carried: dict[Term, Term], captured: dict[Term, Term]) -> list[Term]:
-    """The final state. Both graphs are closed over the same parameters: the state, the other values that they read,
-    and the constants that have been seen to change."""
-    graph = Graph([condition, *nexts])
-    varying = _variation_of(graph.structure).observe(graph.scalars)
-    constants = {number: scalar for number in varying if isinstance(scalar := graph.scalars[number], UOp)}
-    read = dict.fromkeys([*carried, *map(graph.terms.__getitem__, graph.layout.inputs)])
-    operands = [carried.get(term) or captured.get(term, term) for term in read]
-    sources = [placeholder(number, term.kind) for number, term in enumerate(operands)]
-    numbers = {source: number for number, source in enumerate(sources)}
-    sources += [UOp.const(CARRIERS[scalar.dtype][0], scalar.arg) for scalar in constants.values()]
-    params = tuple(UOp(Ops.PARAM, node.dtype, (), Param(number, node.shape)) for number, node in enumerate(sources))
+def _agreeing(number: int, *values: Any) -> tuple[Term, ...]:
+    """One result of each branch, as terms of one dtype and shape."""
+    dtype = ops.result_type(*[value.kind.dtype if type(value) is Term else concrete(value) for value in values])
+    first, second = (value if type(value) is Term else _beside(value, dtype) for value in values)
+    if first.kind.dtype is not second.kind.dtype or first.shape != second.shape:
+        raise TypeError(f"cond: result {number} is {_described(first)} if true, but {_described(second)} if false")
+    return first, second
 
-    scalars = list(graph.scalars)
-    for (number, scalar), param in zip(constants.items(), params[len(read) :], strict=True):
-        scalars[number] = param.cast(scalar.dtype)
-    inputs = {graph.places[term]: param for term, param in zip(read, params, strict=False) if term in graph.places}
-    nodes = graph.nodes(inputs, scalars)
-    results = tuple(nodes[graph.places[term]] for term in (condition, *nexts))
-    loop = UOp(Ops.WHILE, dtypes.void, sources, WhileLoop(Function(params, results[:1]), Function(params, results[1:])))
-    finals = [UOp(Ops.RESULT, sources[number].dtype, (loop,), number) for number in range(len(carried))]
-    kinds = ((old.kind, new.kind) for old, new in zip(carried, nexts, strict=True))
-    devices = [common_device("while_loop", pair) or free_device() for pair in kinds]
-    return Bundle.of(finals, numbers, current_mode().recording, devices).terms(operands)
+
+def _is_number(value: Any) -> bool:
+    return type(concrete(value)) in (bool, int, float)
+
+
+def _beside(value: Any, dtype: DType) -> Term:
+    """A Python number takes `dtype` if it would in arithmetic."""
+    return term_of(value, dtype if _is_number(value) and ops.result_type(dtype, concrete(value)) is dtype else None)
+
+
+def _as_tensor(body: Body, operand: Any) -> Any:
+    return wrap(term_of(operand), body.scope) if isinstance(operand, np.ndarray) else operand
+
+
+def _devices(body: Body, groups: Sequence[Sequence[Term]]) -> list[str | None]:
+    return [common_device(body.name, [term.kind for term in group]) for group in groups]
+
+
+def _described(term: Term) -> str:
+    return f"{term.kind.dtype} of shape {term.shape}"

@@ -100,12 +100,13 @@ _plan_for = lru_cache(maxsize=1024)(_Plan)
 def missing_value() -> TracingError:
     if current_mode().scope is None:
         return TracingError(
-            "this tensor was made while a jitted function or a while_loop was traced, and has no value outside it: "
+            "this tensor was made while a function was traced, as by jit or scan, and has no value outside it: "
             "return it, or keep it in a variable, attribute or container that the function names"
         )
     return TracingError(
         "Python needs the value of a traced tensor (as `if`, `while`, `.item()` and `.numpy()` do), which exists only "
-        "when the compiled function runs: choose with `where(condition, a, b)`, and repeat with `while_loop`"
+        "when the compiled function runs: choose with `where(condition, a, b)` or `cond`, and repeat with `while_loop` "
+        "or `scan`"
     )
 
 
@@ -120,8 +121,7 @@ def realize(*tensors: Handle) -> None:
 
 def _compute_apart(terms: Sequence[Term]) -> None:
     """Each device computes its own."""
-    on_gpu = [term for term in terms if term.kind.device == GPU]
-    if 0 < len(on_gpu) < len(terms):
+    if len(terms) > 1 and 0 < len(on_gpu := [term for term in terms if term.kind.device == GPU]) < len(terms):
         compute(on_gpu)
         terms = [term for term in terms if term.buffer is None]
     compute(terms)

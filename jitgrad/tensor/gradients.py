@@ -88,7 +88,8 @@ def _totals(root: Term, gradient: Any, retain_graph: bool) -> dict[Handle, Tenso
     graph = Graph([root, seed or root], _is_input)
     if scope is not None:
         if any(term.step is BOUNDARY for term in graph.terms):
-            raise GradientLeavesTrace("backward: inside a while_loop, gradients cannot flow to tensors from outside it")
+            inside = scope.transform or "trace"
+            raise GradientLeavesTrace(f"backward: inside a {inside}, gradients cannot flow to tensors from outside it")
         scope.spent.update(() if retain_graph else (term for term in graph.terms if term.kind.derived))
     leaves = ((term, term.step.owner()) for term in graph.terms if isinstance(term.step, Leaf))
     owners = {term: owner for term, owner in leaves if owner is not None and owner._is_leaf()}

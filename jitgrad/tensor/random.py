@@ -31,22 +31,22 @@ def manual_seed(seed: int) -> None:
         raise TypeError(f"manual_seed: the seed must be an integer, not {seed!r}") from None
     if (scope := current_mode().scope) is None:
         generator.restart(seed)
-    elif scope.in_loop:
-        raise TracingError("manual_seed: cannot be called inside a while_loop")
+    elif scope.transform:
+        raise TracingError(f"manual_seed: cannot be called inside a {scope.transform}")
     else:
         draws = scope.draws
         draws.key, draws.counter = apply(UOp.const, dtypes.uint64, seed), apply(UOp.const, dtypes.uint64, 0)
         draws.taken, draws.seed = 0, seed
 
 
-def draw() -> tuple[Tensor, Tensor]:
-    """The key and the counter of the next draw, for the random functions of `jitgrad.ops`."""
+def draw(count: int = 1) -> tuple[Tensor, Tensor]:
+    """The key and the counter of the next draw, for the random functions of `jitgrad.ops`. It takes `count` in all."""
     if (scope := current_mode().scope) is None:
-        key, counter = (copied(ctypes.c_uint64(word), dtypes.uint64, ()) for word in generator.reserve(1))
+        key, counter = (copied(ctypes.c_uint64(word), dtypes.uint64, ()) for word in generator.reserve(count))
         return wrap(key, None), wrap(counter, None)
     draws = scope.draws
-    draws.taken += 1
-    return wrap(draws.key, scope), wrap(apply(ops.add, draws.counter, draws.taken - 1), scope)
+    draws.taken += count
+    return wrap(draws.key, scope), wrap(apply(ops.add, draws.counter, draws.taken - count), scope)
 
 
 def rand(*shape: Any, **settings: Any) -> Tensor:

@@ -81,6 +81,11 @@ def pin(value: Any) -> Any:
     return value._value
 
 
+def symbolic(value: Any) -> Any:
+    """Like `pin`, but a number that stands for a run-time extent gives that."""
+    return pin(value)
+
+
 def derive(function: Callable[..., Any], *operands: Any) -> RuntimeScalar:
     ledger = _active_ledger()
     own = [each if type(each) is RuntimeScalar and each._ledger is ledger else concrete(each) for each in operands]

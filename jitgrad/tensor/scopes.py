@@ -53,8 +53,9 @@ class Draws:
 
 
 class Scope:
-    def __init__(self, ledger: Ledger | None, draws: Draws, in_loop: bool = False) -> None:
-        self.in_loop = in_loop
+    def __init__(self, ledger: Ledger | None, draws: Draws, transform: str = "") -> None:
+        self.transform = transform
+        """The name of the one that is tracing, unless that is `jit`."""
         self.parent = current_mode().scope
         self.ledger = ledger
         self.draws = draws

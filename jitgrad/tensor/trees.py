@@ -52,6 +52,16 @@ def leaves(tree: Any, like: Any = ...) -> list[Any]:
     return [leaf for key in model for leaf in leaves(children[key], ... if like is ... else model[key])]
 
 
+def spread(top: Any, tree: Any) -> list[Any]:
+    """For each leaf of `tree`, the leaf or None above it in `top`, a tree that may stop short."""
+    given, children = None if top is None else _children(top), _children(tree)
+    if given is None:
+        return [top] * len(leaves(tree))
+    if children is None or given.keys() != children.keys():
+        raise StructureError(f"expected {_described(tree)}, got {_described(top)}")
+    return [each for key, child in children.items() for each in spread(given[key], child)]
+
+
 def with_leaves(tree: Any, values: list[Any]) -> Any:
     supply = iter(values)
     return map_leaves(lambda _: next(supply), tree)

@@ -1,11 +1,15 @@
 """What the tensor tests share."""
 
 from contextlib import contextmanager
+from queue import SimpleQueue
 
 import numpy as np
 
 from jitgrad import Tensor
 from jitgrad.engine import statistics
+from jitgrad.ir.interpreter import evaluate
+from jitgrad.ir.verify import verify_graph
+from jitgrad.tensor.tracing import trace_function
 
 
 def values(*shape, seed=0):
@@ -20,6 +24,19 @@ def assert_close(actual, expected):
 
 def address(tensor):
     return tensor.realize()._term.buffer.address
+
+
+def interpreted(function, *arrays):
+    """What the interpreter makes of a function that reads no tensors but its arguments."""
+    found = SimpleQueue()  # a trace puts a list back as it was
+
+    def traced(*arguments):
+        node = function(*arguments).uop
+        verify_graph([node])
+        found.put(evaluate([node], {each.uop: array for each, array in zip(arguments, arrays, strict=True)})[0])
+
+    trace_function(traced, [Tensor(array) for array in arrays], {})
+    return found.get_nowait()
 
 
 @contextmanager

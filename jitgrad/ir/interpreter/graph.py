@@ -51,6 +51,8 @@ def _value(node: UOp, operands: list[Any], sizes: Sizes) -> Any:
         raise ValueError(f"evaluate: no array was given for {node!r}")
     if node.op in (Ops.COMPOSITE, Ops.CHECK, Ops.STORED, Ops.LEAF, Ops.DETACH):
         return operands[0]
+    if node.op is Ops.SINK:
+        return operands
     if node.op is Ops.WHILE:
         return _final_state(node.arg, operands, sizes)
     return operands[0][node.arg] if node.op is Ops.RESULT else compute(node, operands, sizes)
