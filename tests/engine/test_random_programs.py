@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.engine.programs import LARGE, Program
 from tests.engine.running import TARGETS, assert_close, expected, job_for, run_interpreted, run_native
+from tests.fuzz.programs import LARGE, Program
 
 SEEDS_A_TEST = 25
 

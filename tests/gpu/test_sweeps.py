@@ -20,8 +20,8 @@ from jitgrad.schedule.axes import Axes
 from jitgrad.schedule.legality import check_schedule, objection
 from jitgrad.schedule.loops import Kind, Loop
 from jitgrad.schedule.plan import Kernel
-from tests.engine.programs import LARGE, Program
 from tests.engine.running import VERIFY, assert_close, expected, job_for, param, randn, trace
+from tests.fuzz.programs import LARGE, Program
 from tests.gpu.products import assemble
 from tests.gpu.sweeps import H100, SMALL, check, kernels_of, ptx_of, run
 from tests.tile.accuracy import REFERENCES, samples, true_values, ulps

@@ -5,8 +5,8 @@ import pytest
 from jitgrad.engine.pipeline import plan_function
 from jitgrad.schedule.legality import check_schedule
 from jitgrad.schedule.plan import Kernel
-from tests.engine.programs import LARGE, Program
 from tests.engine.running import assert_close, expected, run_interpreted, run_native
+from tests.fuzz.programs import LARGE, Program
 from tests.schedule.kernels import job_of
 from tests.schedule.products import Product
 from tests.schedule.schedules import at_random

@@ -18,9 +18,9 @@ from jitgrad.engine.search import driver, search_function, winners
 from jitgrad.ir.payloads import Function
 from jitgrad.schedule.loops import Kind
 from jitgrad.settings import Options, current_options
-from tests.engine.programs import Program
 from tests.engine.running import assert_close, expected, job_for, param, randn, run_native
 from tests.engine.search.rigs import Model, rig_of
+from tests.fuzz.programs import Program
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning:jitgrad.engine.search")
 GRID = Options(grid={"vectors": [1, 7]}, search_seconds=1e6, cache_dir="off")
