@@ -51,12 +51,13 @@ from jitgrad.nn.pooling import (
     MaxPool2d,
     Upsample,
 )
+from jitgrad.nn.recurrent import GRU, LSTM, GRUCell, LSTMCell
 
 __all__ = [
     "ELU",
     "GELU",
-
-
+    "GRU",
+    "LSTM",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveMaxPool1d",
@@ -76,7 +77,7 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Flatten",
-
+    "GRUCell",
     "GaussianNLLLoss",
     "GroupNorm",
     "Hardtanh",
@@ -85,7 +86,7 @@ __all__ = [
     "Identity",
     "KLDivLoss",
     "L1Loss",
-
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
