@@ -36,12 +36,14 @@ def checked_index(name: str, index: UOp, extent: Index, wraps: bool = True) -> U
         raise IndexError(f"{name}: every index is out of range for an axis of extent 0")
     places, limit = index.cast(dtypes.int64), nodes.extent_value(extent)
     wraps = wraps and index.vmin < 0
+    # One unsigned comparison tests both ends, so that checking takes no longer than reading.
+    shifted, room = (places + limit, nodes.extent_value(2 * extent)) if wraps else (places, limit)
+    valid = shifted.bitcast(dtypes.uint64) < room.cast(dtypes.uint64)
     if wraps:
-        places = (places < 0).where(places + limit, places)
+        places = (places < 0).where(shifted, places)
     if -affine.lower(extent) * wraps <= index.vmin and index.vmax < affine.lower(extent):
         return places
-    message = f"{name}: an index is out of range for an axis of extent {extent}"
-    return nodes.check(places, (places >= 0) & (places < limit), message)
+    return nodes.check(places, valid, f"{name}: an index is out of range for an axis of extent {extent}")
 
 
 def _from_front(name: str, place: Index, extent: Index) -> Index:

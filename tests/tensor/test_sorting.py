@@ -5,6 +5,9 @@ import pytest
 
 import jitgrad as jg
 from jitgrad import Tensor, ops
+from jitgrad.ir.affine import size
+from jitgrad.ir.payloads import Function
+from tests.engine.running import job_for, param, run_native
 from tests.ops.harness import run
 from tests.tensor.helpers import assert_close, values
 
@@ -55,9 +58,18 @@ def test_orders_that_empty_one_run_first():
         assert_equal(sort(x), np.sort(x))
 
 
-def test_the_interpreter_merges_too():
-    x = awkward((2, 800), "int32")
+def test_the_interpreter_and_a_gpu_merge_too(card):
+    x = awkward(1100, "int32")
     assert_equal(run(ops.argsort, x), np.argsort(x, stable=True))
+    assert_equal(Tensor(x, device="cuda").argsort(), np.argsort(x, stable=True))
+
+
+def test_one_program_sorts_every_length():
+    rows = param(0, (2, size("n")))
+    job = job_for(Function((rows,), (ops.sort(rows),)))
+    for length in (1, 70, 1100):
+        x = values(2, length)
+        assert_equal(run_native(job, [x], {"n": length})[0], np.sort(x))
 
 
 @pytest.mark.parametrize(
