@@ -238,6 +238,8 @@ class Sweeps:
     def _rows_to_keep(self, scope: Scope, folds: Sequence[UOp], axes: Sequence[UOp]) -> dict[UOp, UOp]:
         if not self.schedule.stages or scope.bindings.keys() != self.rows:
             return {}
+        if any(self.rows.intersection(node.bound_ranges) for node in nodes_of(self.body, Ops.FOLD)):
+            return {}  # a short reduction runs through other rows than the one that would be kept
         computed = {n for node in folds for n in node.src[0].toposort(lambda n: n.op is not Ops.FOLD)}
         values = [stage.value for stage in self.schedule.stages if stage.value not in scope.staged]
         values = [value for value in values if value in computed and value.ranges == self.rows | set(axes)]

@@ -321,3 +321,29 @@ def update(p, x):
         p.write(x, " +=", p.random.choice([y.name, f"jg.flip({y})"]))
     elif x.dtype != "bool":
         p.write(x, f"[{x} > 1] =", scalar(p, x))
+
+
+@move("wild", "smooth")
+def order(p, x):
+    if x.rank and x.dtype != "bool":
+        axis = p.random.randrange(x.rank)
+        if p.flavour == "wild" and p.random.random() < 0.5:
+            p.let(f"jg.argsort({x}, axis={axis}, stable=True)", "int64")
+        else:
+            p.let(f"jg.sort({x}, axis={axis})", x.dtype, "zeros")
+
+
+@move("wild")
+def assign_at(p, x):
+    if x.size and x.rank:
+        axis = p.random.randrange(x.rank)
+        key = f"{':, ' * axis}{p.new((p.random.choice([1, 3, 9]),), 'int64', (-x.shape[axis], x.shape[axis]))}"
+        values = [scalar(p, x), p.new(p.preview(f"{x}[{key}]").shape, x.dtype).name, f"jg.flip({x}[{key}])"]
+        p.write(x, f"[{key}] =", p.random.choice(values))
+
+
+@move("wild", "smooth")
+def pool(p, x):
+    if x.rank in (3, 4) and x.is_float and x.size and min(x.shape[-2:]) > 1:
+        taps, stride = p.random.choice([2, 3]), p.random.choice([1, 2])
+        p.let(f"F.max_pool2d({x}, {taps}, {stride}, {taps - 2})", x.dtype, "zeros")

@@ -29,9 +29,13 @@ def _scatter(x, places, values, axis, write=np.ndarray.__setitem__):
     return x
 
 
+def _patches(x, taps, stride, padding, fill):
+    x = np.pad(x, [(0, 0)] * (x.ndim - 2) + [(padding, padding)] * 2, constant_values=fill)
+    return np.lib.stride_tricks.sliding_window_view(x, (taps, taps), (-2, -1))[..., ::stride, ::stride, :, :]
+
+
 def _conv2d(x, weight, bias, stride, padding, dilation, groups):
-    x = np.pad(x, [(0, 0)] * (x.ndim - 2) + [(padding, padding)] * 2)
-    patches = np.lib.stride_tricks.sliding_window_view(x, weight.shape[2:], (-2, -1))[..., ::stride, ::stride, :, :]
+    patches = _patches(x, weight.shape[-1], stride, padding, 0)
     if groups > 1:
         return np.einsum("...chwij,cij->...chw", patches, weight[:, 0])
     return np.einsum("...chwij,ocij->...ohw", patches, weight, optimize=True)
@@ -52,6 +56,7 @@ _FUNCTIONS = vars(np) | {
     "bitcast": lambda x, dtype: x.view(dtype),
     "conv2d": _conv2d,
     "erf": np.vectorize(math.erf, otypes=[float]),
+    "max_pool2d": lambda *arguments: _patches(*arguments, -np.inf).max((-2, -1)),
     "relu": lambda x: np.maximum(x, 0),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "scatter": _scatter,

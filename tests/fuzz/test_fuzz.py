@@ -1,9 +1,15 @@
 """A seeded slice of the fuzzer, and the faults that longer runs have found."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import jitgrad as jg
+from jitgrad import ops
+from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.loops import Place
+from tests.engine.running import TARGETS, assert_close, job_for, randn, run_native, trace
 from tests.fuzz.compare import WAYS, check, program_of
 
 
@@ -29,3 +35,17 @@ def test_a_last_lane_that_is_narrowed_leaves_its_neighbour_alone(dtype):
 
     x = np.arange(40 * 33).reshape(40, 33) ** 2 % 60
     np.testing.assert_array_equal(both_ways(jg, jg.Tensor(x)).numpy(), both_ways(np, x))
+
+
+def test_a_reduction_across_a_few_rows_does_not_leave_its_last_row_kept():
+    def shifted(x):
+        sums = ops.sum(x, axis=0)
+        return ops.add(sums, ops.max(sums))
+
+    def keep_loads(plan, target):
+        (kernel,) = plan.steps
+        return plan.with_steps([replace(kernel, schedule=Axes(kernel).plain().cache_read(kernel.loads[0], Place.ROW))])
+
+    x = randn(155, 5)
+    job = replace(job_for(trace(shifted, x), TARGETS["avx2"]), revise=keep_loads)
+    assert_close(run_native(job, [x]), [x.sum(0) + x.sum(0).max()])
