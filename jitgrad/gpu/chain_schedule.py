@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from jitgrad.gpu.contract_schedule import SMALLEST_SIDE, SPARE_REGISTERS, Tiling, copies_for, units_for
 from jitgrad.ir import UOp
 from jitgrad.ir.blocks import register_limit
+from jitgrad.ir.instructions import GROUP
 from jitgrad.ir.target import Target
 from jitgrad.schedule.chain import Chain
 from jitgrad.schedule.loops import Dots, Kind, Loop, Pipeline, Schedule
@@ -15,7 +16,7 @@ from jitgrad.tile.attention import FEATURE_UNIT, padded
 from jitgrad.tile.dots import DOTS
 from jitgrad.tile.sheets import PADDING, WIDEST_PANEL
 
-LONG_ROW = 512
+LONG_ROW = 256
 """With fewer keys, a block is over before warpgroups repay their slower start."""
 _SHAPES = {
     Dots.GROUP: [(128, 128, 64, 4), (128, 64, 64, 4), (64, 64, 32, 4), (64, 32, 32, 4)],
@@ -29,7 +30,9 @@ def _tilings(chain: Chain, target: Target) -> Iterator[Tiling]:
     operands = [chain.weights, chain.values, *(side for each in chain.products for side in (each.left, each.right))]
     for dots in reversed(units_for(operands, target)):
         if dots is not Dots.GROUP or points([chain.keys]) >= LONG_ROW:
-            yield from (Tiling(dots, rows, keys, keys, down, across) for rows, keys, down, across in _SHAPES[dots])
+            # With few features the exponentials take longest, and several small blocks at once overlap them best.
+            shapes = _SHAPES[dots][2 * (dots is Dots.GROUP and padded(chain.columns) <= WIDEST_PANEL) :]
+            yield from (Tiling(dots, rows, keys, keys, down, across) for rows, keys, down, across in shapes)
 
 
 def _width(chain: Chain, tiling: Tiling) -> int:
@@ -46,14 +49,14 @@ def _slots(chain: Chain, tiling: Tiling, target: Target) -> int:
     def size(lines: int, length: int) -> int:
         if tiling.dots is Dots.GROUP:
             return 2 * lines * (length + -length % WIDEST_PANEL)
-        return 2 * lines * length if on_cores else 4 * (lines + PADDING) * (length + PADDING)
+        return 2 * lines * length if on_cores else 4 * (lines * length + PADDING * max(lines, length) // 2)
 
     fixed = sum(size(tiling.height, padded(each.features)) for each in chain.products)
     fixed += 2048 + (0 if on_cores else 3 * size(tiling.width, tiling.height))  # the weights, in each stretch of keys
     streams: dict[UOp | None, int] = {each.right: padded(each.features) for each in chain.products}
     streams[chain.values if on_cores and width % WIDEST_PANEL == 0 else None] = width
     room = (target.max_scratch_bytes - fixed) // sum(size(tiling.width, length) for length in streams.values())
-    return 0 if room < 2 + tiling.lag else min(room, 2 + 2 * tiling.lag)
+    return 0 if room < 2 + tiling.lag else min(room, 2 + tiling.lag * tiling.threads // GROUP)
 
 
 def propose_chain(chain: Chain, target: Target) -> Schedule | None:

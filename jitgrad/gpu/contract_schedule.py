@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from jitgrad.schedule.matrices import Matrices, lies_along, map_axes, narrowed, 
 from jitgrad.schedule.plan import Kernel
 from jitgrad.schedule.ranges import distance, estimate, extent_of, nodes_of, points
 from jitgrad.tile.dots import DOTS
+from jitgrad.tile.feeds import SHORTEST_COPY
 from jitgrad.tile.sheets import PADDING, WIDEST_PANEL
 
 AMPERE = 80
@@ -30,18 +32,27 @@ LEAST_FILL = 1 / 16
 PACKING_REUSE = 512
 """An operand that threads would have to stage is packed ahead if each element meets this many of the other's."""
 MOST_SLOTS = 8
+LINE_BYTES, SECTOR_BYTES = 128, 32
+ALIGNMENT_BYTES = 3072
+"""What aligning its memories may cost a block."""
 SPARE_REGISTERS = 56
 """For addresses, masks and the operands in use."""
 
-# A multiprocessor's rates, for each cycle.
+# A multiprocessor's rates for each cycle, as measured on an H100.
 MULTIPLY_ADDS = {Dots.THREAD: 128, Dots.WARP: 1024, Dots.GROUP: 2048}
 SHARED_BYTES = 128
-CACHE_BYTES = 48
+CACHE_BYTES = 52
+STRADDLING = 2.1
+"""How much longer it takes to fetch rows that do not start a sector of the cache."""
 # And its delays, in cycles.
 MEMORY_LATENCY = 800
-STEP_CYCLES = 80
+STEP_CYCLES = {Dots.THREAD: 200, Dots.WARP: 250, Dots.GROUP: 0}
+COPY_CYCLES = 3
 GROUP_START_CYCLES = 1000
 """To fetch the tensor maps, and to fill and drain the deeper pipeline."""
+PAIR_START_CYCLES, PAIR_STEP_CYCLES = 2400, 10
+BUSY_GROUP_CYCLES = 240
+"""What a step costs warpgroups beyond its products, once the card is busy for long."""
 
 
 class Tiling(NamedTuple):
@@ -96,7 +107,9 @@ def _warp_tilings() -> Iterator[Tiling]:
         ((16, 16), (16, 32), (32, 32), (64, 32), (64, 64)), (1, 2, 4), (1, 2, 4)
     ):
         shares = max(4 // (down * across), 1)
-        for depth in {32 * shares, 64 * shares} if down * across <= 8 else ():
+        for depth in (
+            (64 * shares, 128 * shares)[: 1 + (rows * down <= 32 and shares < 4)] if down * across <= 8 else ()
+        ):
             yield Tiling(Dots.WARP, rows * down, columns * across, depth, 8 * down, 4 * across, shares)
 
 
@@ -121,13 +134,19 @@ def copies_for(dots: Dots, target: Target) -> Copies:
 
 @dataclass(frozen=True)
 class _Operand:
-    """How an operand reaches shared memory: in accesses of `run` elements, and `direct` if not through registers."""
+    """How an operand reaches shared memory: in runs of `aligned` bytes, and `direct` if not through registers."""
 
     itemsize: int
-    run: int
+    aligned: int
     direct: bool
     boxed: bool
+    turned: bool = False
     packing: Stage | None = None
+
+    @property
+    def run(self) -> int:
+        """The elements in one access."""
+        return max(min(self.aligned, CHUNK_BYTES) // self.itemsize, 1)
 
 
 class Choice(NamedTuple):
@@ -135,6 +154,8 @@ class Choice(NamedTuple):
     tiling: Tiling
     slots: int
     blocks: int
+    paired: bool
+    resident: int
     outgoing: int
     """The columns of the result that the copy engine takes at a time, if it does."""
 
@@ -171,88 +192,93 @@ class PipelinePlanner:
         own, value = (found.rows, found.columns)[side], found.operands[side]
         value = narrowed(value) if on_cores else value
         along, itemsize = lies_along(value, found.depth, own), value.dtype.itemsize
-        run = run_length(value, along) if on_cores or along is own else 1
-        direct = value.op is Ops.LOAD and run * itemsize >= 4 and self.target.capability >= AMPERE
-        if not (direct and (run * itemsize == CHUNK_BYTES or not on_cores)) and (
-            stage := self._packing(side, on_cores)
-        ):
-            return _Operand(itemsize, stage.width or 1, self.target.capability >= AMPERE, on_cores, stage)
+        aligned, copies = run_length(value, along, LINE_BYTES) * itemsize, self.target.capability >= AMPERE
+        direct = value.op is Ops.LOAD and aligned >= SHORTEST_COPY and copies
+        awkward = value.op is not Ops.LOAD or (aligned < CHUNK_BYTES and on_cores)
+        least_reuse = (
+            PACKING_REUSE if awkward else math.inf if on_cores or aligned >= CHUNK_BYTES else 4 * PACKING_REUSE
+        )
+        if (awkward or aligned < SECTOR_BYTES) and (stage := self._packing(side, on_cores, least_reuse)):
+            return _Operand(itemsize, (stage.width or 1) * itemsize, copies, on_cores, not on_cores, stage)
         boxed = map_axes(value, along, own if along is found.depth else found.depth) is not None
-        return _Operand(itemsize, run, direct, boxed)
+        return _Operand(itemsize, aligned, direct, boxed, along is own)
 
-    def _packing(self, side: int, on_cores: bool) -> Stage | None:
-        """Rows along the reduction, in whole chunks. A convolution's windows are not packed: they overlap."""
+    def _packing(self, side: int, on_cores: bool, least_reuse: float) -> Stage | None:
+        """In whole lines of the cache. A convolution's windows are not packed: they overlap."""
         value = narrowed(self.operands[side]) if on_cores else self.operands[side]
-        memories, along, width = nodes_of(value, Ops.MEMORY), self.reduced[-1], CHUNK_BYTES // value.dtype.itemsize
-        pays = self.constants.issuperset(memories) or self.sizes[1 - side] >= PACKING_REUSE
+        memories, axes = nodes_of(value, Ops.MEMORY), self.reduced if on_cores else self.roles[side]
+        pays = self.constants.issuperset(memories) or self.sizes[1 - side] >= least_reuse
         overlaps = points(value.ranges) > 2 * max((estimate(memory.arg.size) for memory in memories), default=0)
         if not self.may_pack or not pays or overlaps or any(axis.src[0].ranges for axis in value.ranges):
             return None
-        if not on_cores:
-            return None if value.op is Ops.LOAD else Stage(value, Place.PROGRAM, along)
-        even = len(self.reduced) == 1 or extent_of(along) % width == 0
-        return Stage(value, Place.PROGRAM, along, width) if even else None
+        widths = (size // value.dtype.itemsize for size in (LINE_BYTES, CHUNK_BYTES))
+        fitting = (w for w in widths if extent_of(axes[-1]) % w == 0 or (len(axes) == 1 and points(axes) >= 2 * w))
+        return next((Stage(value, Place.PROGRAM, axes[-1], width) for width in fitting), None)
 
     def _keeps_sums(self, tiling: Tiling) -> bool:
         long = upper(extent_of(self.matrices.depth)) > MAX_RUN and self.contraction.fold.dtype.is_float
         return tiling.shares > 1 or (long and tiling.dots is Dots.THREAD)
 
-    def _step_cycles(self, tiling: Tiling) -> float:
+    def _step_cycles(self, tiling: Tiling, paired: bool, turns: int) -> float:
         """What bounds a step: the units, shared memory, or the way from the second cache."""
         dots, height, width, depth, down, across, _ = tiling
-        itemsize, sides = self.sources[0].itemsize, (height, width)
-        if dots is Dots.THREAD:  # a pair of threads shares each read
-            read = height * across + width * down
-            busy = (height * width + read / 4) * depth / MULTIPLY_ADDS[dots] * max(itemsize // 4, 1)
-            read //= 2
+        itemsize, copying, fetched = self.sources[0].itemsize, 0.0, 0.0
+        if dots is Dots.THREAD:  # a pair of threads shares each read, and issuing it takes a multiply-add's turn
+            read = (height * across + width * down) // 2
+            busy = (height * width + read) * depth / MULTIPLY_ADDS[dots] * max(itemsize // 4, 1)
         else:
-            busy = height * width * depth / MULTIPLY_ADDS[dots]
             read = height * across // 4 + width * down // (32 if dots is Dots.GROUP else 8)
-        copies = sum(
-            0 if each.boxed and dots is Dots.GROUP else side * depth / (each.run * WARP) * (1 if each.direct else 3)
-            for side, each in zip(sides, self.sources, strict=True)
-        )
-        fetched = sum(map(min, sides, self.sizes)) * min(depth, self.sizes[2]) * itemsize
-        return max(busy + copies, read * depth * itemsize / SHARED_BYTES + copies, fetched / CACHE_BYTES)
+            busy = height * width * depth / MULTIPLY_ADDS[dots] + BUSY_GROUP_CYCLES * tiling.lag * (turns > 1)
+            width += -width % WIDEST_PANEL * (tiling.lag and self.sources[1].turned)
+        for side, size, each in zip((height, width / (1 + paired)), self.sizes, self.sources, strict=False):
+            if not (each.boxed and dots is Dots.GROUP):
+                copying += side * depth / (each.run * WARP) * (COPY_CYCLES if each.direct else 2 * COPY_CYCLES)
+            straddles = each.aligned < SECTOR_BYTES and dots is not Dots.THREAD
+            fetched += min(side, size) * min(depth, self.sizes[2]) * itemsize * (STRADDLING if straddles else 1)
+        return max(max(busy, read * depth * itemsize / SHARED_BYTES) + copying, fetched / CACHE_BYTES)
 
-    def choice(self, tiling: Tiling) -> Choice | None:
+    def _shared_bytes(self, tiling: Tiling, outgoing: int) -> tuple[int, int]:
+        """Bounds on what one slot takes, and on the rest."""
+        dots, height, width, depth, *_ = tiling
+        lines = height + width + (-width % WIDEST_PANEL if dots is Dots.GROUP else 0)
+        slot = lines * depth + (
+            PADDING * (max(height, depth) // 2 + max(width, depth) // 4) if dots is Dots.THREAD else 0
+        )
+        sums = (width + PADDING) * tiling.shares * self.contraction.fold.dtype.itemsize * self._keeps_sums(tiling)
+        return slot * self.sources[0].itemsize, height * (2 * outgoing + sums) + ALIGNMENT_BYTES
+
+    def choice(self, tiling: Tiling, paired: bool = False) -> Choice | None:
         """The pipeline that suits a tiling, and the cycles that the kernel would take. None if it does not fit."""
         target, (dots, height, width, depth, *_), sources = self.target, tiling, self.sources
-        words = max(self.contraction.fold.dtype.itemsize // 4, 1)
         held = sum(side * depth for side, each in zip((height, width), sources, strict=True) if not each.direct)
+        words = max(self.contraction.fold.dtype.itemsize // 4, 1)
         registers = (tiling.sums + held // tiling.threads) * words + SPARE_REGISTERS
-        down, across, steps = (-(-size // side) for size, side in zip(self.sizes, (height, width, depth), strict=True))
-        tiles = points(self.matrices.batch) * down * across
-        turns = -(-tiles // target.cores)
         boxed = dots is Dots.GROUP and all(each.boxed for each in sources)
-        outgoing = 0
-        if dots is Dots.GROUP and self.boxes_out:
-            outgoing = width if width <= 2 * WIDEST_PANEL else 2 * WIDEST_PANEL if width % WIDEST_PANEL == 0 else 96
-        padded = width + (-width % WIDEST_PANEL if dots is Dots.GROUP else 2 * PADDING * (dots is Dots.THREAD))
-        slot_bytes = (height + padded) * depth * sources[0].itemsize
-        fixed = (
-            height * (2 * outgoing + (width + PADDING) * tiling.shares * 4 * words * self._keeps_sums(tiling)) + 2048
-        )
-        fewest = 2 + tiling.lag
-        if registers > register_limit(tiling.threads, target) or fixed + fewest * slot_bytes > target.max_scratch_bytes:
+        outgoing = min(width, 96 if width % WIDEST_PANEL else 128) * (dots is Dots.GROUP and self.boxes_out)
+        (slot, rest), fewest, room = self._shared_bytes(tiling, outgoing), 2 + tiling.lag, target.max_scratch_bytes
+        if registers > register_limit(tiling.threads, target) or rest + fewest * slot > room or paired > boxed:
             return None
-        by_bytes = target.max_scratch_bytes // (fixed + (fewest + 1) * slot_bytes)
-        resident = (
-            1 if boxed else max(min(turns, target.registers_per_core // (registers * tiling.threads), by_bytes), 1)
-        )
-        slots = min((target.max_scratch_bytes // resident - fixed) // slot_bytes, MOST_SLOTS)
-        slots = max(min(slots, steps * (turns if boxed else 1) + tiling.lag) if not held else 0, fewest)
-        work = self._step_cycles(tiling)
-        delay = max(STEP_CYCLES * (1 - tiling.lag) + work, MEMORY_LATENCY / (1 if held else slots - tiling.lag - 1))
-        ending = height * width * (1 + tiling.shares) / SHARED_BYTES * 4
+        sides = (height << paired, width, depth)
+        down, across, steps = (-(-size // side) for size, side in zip(self.sizes, sides, strict=True))
+        turns = -(-(points(self.matrices.batch) * down * across << paired) // target.cores)
+        fitting = min(target.registers_per_core // (registers * tiling.threads), room // (rest + (fewest + 1) * slot))
+        resident = 1 if boxed else max(min(turns, fitting), 1)
+        useful = 0 if held else min(steps * (turns if boxed else 1) + tiling.lag, MOST_SLOTS)
+        slots = max(min((room // resident - rest) // slot, useful), fewest)
+        work, ending = self._step_cycles(tiling, paired, turns), 4 * height * width * (1 + tiling.shares) / SHARED_BYTES
+        delay = max(STEP_CYCLES[dots] + work, MEMORY_LATENCY / (slots - tiling.lag - 1))
         alone = steps * delay + ending + MEMORY_LATENCY * (not boxed)
         cycles = max(turns * (steps * work + ending), -(-turns // resident) * alone)
-        cycles += (MEMORY_LATENCY + GROUP_START_CYCLES) * boxed
-        return Choice(cycles, tiling, slots, target.cores * boxed, outgoing)
+        cycles += (MEMORY_LATENCY + GROUP_START_CYCLES) * boxed + (
+            PAIR_START_CYCLES + PAIR_STEP_CYCLES * steps * turns
+        ) * paired
+        return Choice(cycles, tiling, slots, target.cores * boxed, paired, resident, outgoing)
 
-    def best(self) -> Choice | None:
-        choices = (self.choice(tiling) for dots in self.units for tiling in TILINGS[dots])
-        return min(filter(None, choices), key=lambda choice: choice.cycles, default=None)
+    def choices(self) -> list[Choice]:
+        """From the best down."""
+        tilings = (tiling for dots in self.units for tiling in TILINGS[dots])
+        found = (self.choice(each, paired) for each in tilings for paired in (False, True)[: 1 + each.lag])
+        return sorted(filter(None, found), key=lambda choice: choice.cycles)
 
     def schedule(self, choice: Choice) -> Schedule:
         tiling, depth = choice.tiling, self.reduced[-1]
@@ -270,7 +296,8 @@ class PipelinePlanner:
             stages.append(Stage(self.contraction.fold, Place.BLOCK, self.roles[1][-1]))
         elif choice.outgoing:
             stages.append(Stage(self.store.src[2], Place.BLOCK, self.roles[1][-1], choice.outgoing))
-        pipeline = Pipeline(tiling.dots, copies_for(tiling.dots, self.target), choice.slots, choice.blocks)
+        copies = copies_for(tiling.dots, self.target)
+        pipeline = Pipeline(tiling.dots, copies, choice.slots, choice.blocks, choice.paired, choice.resident)
         return Schedule(loops, tuple(stages), contract=True, pipeline=pipeline, cycles=int(choice.cycles))
 
 
@@ -279,4 +306,4 @@ def propose_contraction(
 ) -> Schedule | None:
     """None if the kernel is better run as a plain reduction."""
     planner = PipelinePlanner(kernel, contraction, target, constants, may_pack)
-    return planner.schedule(choice) if planner.is_worthwhile and (choice := planner.best()) else None
+    return planner.schedule(choices[0]) if planner.is_worthwhile and (choices := planner.choices()) else None

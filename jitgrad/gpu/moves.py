@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jitgrad.gpu.contract_schedule import TILINGS, PipelinePlanner
+from jitgrad.gpu.contract_schedule import PipelinePlanner
 from jitgrad.ir import UOp
 from jitgrad.ir.target import Target
 from jitgrad.schedule.axes import Axes
@@ -55,8 +55,7 @@ def _with_threads(schedule: Schedule, axis: UOp, kind: Kind, count: int) -> Sche
 
 
 def _tilings(planner: PipelinePlanner) -> Moves:
-    choices = filter(None, (planner.choice(tiling) for dots in planner.units for tiling in TILINGS[dots]))
-    for choice in sorted(choices, key=lambda choice: choice.cycles)[:TILINGS_TRIED]:
+    for choice in planner.choices()[:TILINGS_TRIED]:
         dots, height, width, depth, *_ = tiling = choice.tiling
-        threads = f"{tiling.down}x{tiling.across}x{tiling.shares} threads"
+        threads = f"{tiling.down}x{tiling.across}x{tiling.shares} threads" + " in pairs" * choice.paired
         yield f"{dots.value} tile {height}x{width}x{depth} on {threads}", planner.schedule(choice)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 from jitgrad.ir.payloads import TensorMap
 
@@ -75,9 +76,30 @@ class ResetSignal(Instruction):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CopyBox(Instruction):
-    """(shared, place, memory, mask, signals, slot, *corner): one copy for the block, in the signal's present phase."""
+    """(shared, place, memory, mask, signals, slot, *corner): one copy for the block, in the signal's present phase.
+
+    If `paired`, it is of two boxes one below the other. Both blocks of a cluster ask for it, and each fetches one.
+    """
 
     map: TensorMap
+    paired: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MeetPair(Instruction):
+    """(): a barrier for both blocks of a cluster. Only with `ordering` do they then see what their threads wrote."""
+
+    ordering: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stagger(Instruction):
+    """(): half of a barrier. The first warpgroup waits at the late half, until the others have come to the `early` one.
+
+    So it may then write over what any thread read before the early half, and it runs ahead of them by what is between.
+    """
+
+    early: bool
 
 
 class Arrive(Instruction):
@@ -124,15 +146,20 @@ class Described:
     apart: int
     turned: bool
 
+    def offset(self, own: Any, step: Any) -> Any:
+        """Where an element lies before swizzling, or an array of them."""
+        line, place = (step, own) if self.turned else (own, step)
+        return place // self.width * self.apart + line * self.width + place % self.width
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GroupDot(Instruction):
-    """(sums, shared, starts, shared, starts), a batch in DOTS: `sums + left @ right.T` for a warpgroup, in float32.
+    """(sums, shared, start, shared, start), a batch in DOTS: `sums + left @ right.T` for a warpgroup, in float32.
 
-    `starts` has a row for each 16 steps of the reduction, with their place before swizzling. Without `left`, the left
-    operand is one source, of fragments. With `fresh`, the sums are taken to be zero.
+    Without `left`, the left operand is one source, of fragments. With `fresh`, the sums are taken to be zero.
     """
 
+    depth: int
     left: Described | None
     right: Described
     fresh: bool

@@ -55,3 +55,7 @@ class TileKernel:
     threads: int = 1
     maps: tuple[TensorMap, ...] = ()
     """Views of some of the arguments, which the kernel takes after them."""
+    cluster: int = 1
+    """How many neighbouring blocks run at the same time, within reach of one another."""
+    resident: int = 1
+    """How many blocks must fit a multiprocessor's registers at once."""

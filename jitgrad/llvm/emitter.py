@@ -188,6 +188,9 @@ class Emitter:
             return emit_reduce(scopes, node, sources)
         if op in (Ops.CUMULATIVE, Ops.PERMUTE):
             return (emit_cumulative if op is Ops.CUMULATIVE else emit_permute)(scopes, node, *sources)
+        if op is Ops.SHRINK:
+            first = node.arg[0].start * row_count(shape)
+            return Value(sources[0].rows[first : first + row_count(shape)], shape, scopes.place(*sources))
         if op is Ops.EXPAND:
             return Value(scopes.spread(sources[0], node.dtype, shape), shape, scopes.place(*sources))
         if op in (Ops.AFTER, Ops.RESHAPE):

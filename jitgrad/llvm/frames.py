@@ -71,6 +71,8 @@ def gpu_frame(kernel: TileKernel, symbol: str, scopes: Scopes) -> Frame:
         base = scopes.once(f"addrspacecast ptr addrspace(3) @{symbol}_shared to ptr", 0)
         scopes.remember(memory, Value([code.value(f"getelementptr i8, ptr {base}, i64 {start}")], ()))
     head = [f"@{symbol}_shared = external addrspace(3) global [0 x i8], align 1024"] * bool(starts)
-    head += [f'define ptx_kernel void @{symbol}({", ".join(parameters)}) nounwind "nvvm.reqntid"="{kernel.threads}" {{']
+    sizes = f'"nvvm.reqntid"="{kernel.threads}"' + f' "nvvm.cluster_dim"="{kernel.cluster},1,1"' * (kernel.cluster > 1)
+    sizes += f' "nvvm.minctasm"="{kernel.resident}"' * (kernel.resident > 1)
+    head += [f"define ptx_kernel void @{symbol}({', '.join(parameters)}) nounwind {sizes} {{"]
     head += _WAIT_FOR_EARLIER_KERNELS * (scopes.target.capability >= _EARLY_LAUNCH_CAPABILITY)
     return Frame(head + _LEAVE_IF_FAILED, shared_bytes)

@@ -5,18 +5,23 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from jitgrad.ir import Ops, UOp, dtypes, instructions
-from jitgrad.ir.instructions import CHUNK_BYTES, Described, Queue
+from jitgrad.ir.instructions import CHUNK_BYTES, DOT_DEPTH, GROUP, Described, Queue
+from jitgrad.ir.payloads import TensorMap
+from jitgrad.ir.tiles import WARP
 from jitgrad.llvm.indices import atoms_needed, index_value, parts_of, row_addresses, shape_of
 from jitgrad.llvm.text import Code, type_of
 from jitgrad.llvm.values import Scopes, Shape, Value, row_count
 
 _TYPES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16"}
-_CONSTRAINTS = {"i1": "b", "i32": "r", "i64": "l", "float": "f", "ptr": "l"}
+_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr": "l"}
 _SPACES = {"global": 1, "shared": 3}
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+_RELAXED_ARRIVAL = "barrier.cluster.arrive.relaxed"
+_BOTH_BLOCKS = 0b11
+_WITHIN_BLOCK = 0x3FFFF
+"""The bits above these, in an address of shared memory, number the blocks of a cluster."""
 _COMMITS = {Queue.COPIES: "cp.async.commit_group", Queue.STORES: "cp.async.bulk.commit_group"}
 _AWAITS = {
     Queue.COPIES: "cp.async.wait_group",
@@ -107,14 +112,17 @@ class _Writer:
     def _lone_address(self, statement: _Statement, memory: UOp, index: UOp) -> str:
         return self._address(statement, self._places(memory, index, ())[0])
 
+    def _is_below(self, threads: int) -> str:
+        """Whether this thread's number is. The shuffle tells ptxas that a whole warp agrees."""
+        thread = self.scopes.once("call i32 @llvm.nvvm.read.ptx.sreg.tid.x()", 0)
+        first = self.scopes.once(f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, i32 {thread}, i32 0, i32 31)", 0)
+        return self.scopes.once(f"icmp ult i32 {first}, {threads}", 0)
+
     def _write_for_one(self, statement: _Statement, text: str, mask: UOp | None = None) -> None:
-        """PTX that one thread runs for the block. The shuffle and the election tell ptxas that it is only one."""
-        once = self.scopes.once
-        warp = once(f"lshr i32 {once('call i32 @llvm.nvvm.read.ptx.sreg.tid.x()', 0)}, 5", 0)
-        warp = once(f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, i32 {warp}, i32 0, i32 31)", 0)
-        flag = once(f"icmp eq i32 {warp}, 0", 0)
+        """PTX that one thread runs for the block. The election tells ptxas that it is only one."""
+        flag = self._is_below(WARP)
         if mask is not None:
-            flag = once(f"and i1 {flag}, {self.scopes.known[mask].rows[0]}", self.scopes.depth)
+            flag = self.scopes.once(f"and i1 {flag}, {self.scopes.known[mask].rows[0]}", self.scopes.depth)
         election = (
             f"@!{statement.take('i1', flag)} bra.uni past${{:uid}}; elect.sync _|one, -1; @!one bra past${{:uid}}"
         )
@@ -168,21 +176,43 @@ class _Writer:
         attempt = f"mbarrier.try_wait.parity.shared::cta.b64 done, {operands}"
         statement.write(f"{{ .reg .pred done; again${{:uid}}: {attempt}; @!done bra again${{:uid}}; }}")
 
-    def _box(self, statement: _Statement, how: Any, corner: Sequence[UOp]) -> str:
-        view = statement.take("ptr", self.scopes.known[how.map].rows[0])
-        return f"[{view}, {_listed([statement.take('i32', self._number(each).rows[0]) for each in corner])}]"
+    def _coordinates(self, corner: Sequence[UOp]) -> list[str]:
+        return [self._number(each).rows[0] for each in corner]
+
+    def _box(self, statement: _Statement, view: TensorMap, corner: Sequence[str]) -> str:
+        address = statement.take("ptr", self.scopes.known[view].rows[0])
+        return f"[{address}, {_listed([statement.take('i32', each) for each in corner])}]"
 
     def copy_box(self, how: instructions.CopyBox, shared: UOp, place: UOp, memory: UOp, mask: UOp, *rest: UOp) -> None:
         statement, size = _Statement(self.code), how.map.box[0] * how.map.box[1] * memory.dtype.itemsize
         signal = self._lone_address(statement, *rest[:2])
-        operands = f"{self._lone_address(statement, shared, place)}, {self._box(statement, how, rest[2:])}, {signal}"
+        (kind, pointer, offset), at = self._places(shared, place, ())[0], self._coordinates(rest[2:])
         name = f"cp.async.bulk.tensor.{len(how.map.box)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        self._write_for_one(statement, f"mbarrier.expect_tx.shared::cta.b64 {signal}, {size}; {name} {operands}", mask)
+        if how.paired:
+            code, rank = self.code, self.scopes.once("call i32 @llvm.nvvm.read.ptx.sreg.cluster.ctarank()", 0)
+            pointer = code.value(f"getelementptr [{size} x i8], {kind} {pointer}, i32 {rank}")
+            at[1] = code.value(f"add i32 {at[1]}, {code.value(f'mul i32 {rank}, {how.map.box[1]}')}")
+        operands = f"{self._address(statement, (kind, pointer, offset))}, {self._box(statement, how.map, at)}, {signal}"
+        copy = f"{name} {operands}"
+        if how.paired:
+            copy = f"{name}.multicast::cluster {operands}, {statement.take('i16', str(_BOTH_BLOCKS))}"
+        expect = f"mbarrier.expect_tx.shared::cta.b64 {signal}, {size << how.paired}"
+        self._write_for_one(statement, f"{expect}; {copy}", mask)
+
+    def meet_pair(self, how: instructions.MeetPair) -> None:
+        arrival = "fence.mbarrier_init.release.cluster; barrier.cluster.arrive" if how.ordering else _RELAXED_ARRIVAL
+        self.plain(f"{arrival}.aligned; barrier.cluster.wait.aligned")
+
+    def stagger(self, how: instructions.Stagger) -> None:
+        """The loop never repeats. Without it ptxas moves the barrier past all the work that is meant to overlap."""
+        statement = _Statement(self.code)
+        first, always = (statement.take("i1", self._is_below(threads)) for threads in (GROUP, 2**16))
+        statement.write(f"again${{:uid}}: @{'!' * how.early}{first} barrier.sync 1; @!{always} bra.uni again${{:uid}};")
 
     def store_box(self, how: instructions.StoreBox, shared: UOp, place: UOp, memory: UOp, *corner: UOp) -> None:
         statement, name = _Statement(self.code), f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
-        operands = f"{self._box(statement, how, corner)}, {self._lone_address(statement, shared, place)}"
-        self._write_for_one(statement, f"{name} {operands}")
+        box = self._box(statement, how.map, self._coordinates(corner))
+        self._write_for_one(statement, f"{name} {box}, {self._lone_address(statement, shared, place)}")
 
     def load_matrices(self, how: instructions.LoadMatrices, shared: UOp, index: UOp) -> list[str]:
         rows, columns, _ = how.shape
@@ -222,19 +252,16 @@ class _Writer:
             new[top], new[bottom] = self._pairs(floats)
         return new
 
-    def _descriptors(self, how: Described, shared: UOp, starts: UOp) -> list[str]:
-        """The start, the two strides and the swizzle, each of the first three in units of a chunk."""
-        line, code = 2 * how.width, self.code
+    def _descriptors(self, how: Described, depth: int, shared: UOp, start: UOp) -> list[str]:
+        """For each instruction: its start and two strides, all in chunks, and the swizzle."""
+        code, line, (kind, pointer, offset) = self.code, 2 * how.width, self._places(shared, start, ())[0]
         between_panels = 2 * how.apart // CHUNK_BYTES if how.turned else 1
-        fields = _SWIZZLE_CODES[line] << 62 | 8 * line // CHUNK_BYTES << 32 | between_panels << 16
-        found = []
-        for kind, pointer, offset in self._places(shared, starts, shape_of(starts)):
-            address = self.scopes.once(f"ptrtoint {kind} {pointer} to i32", self.scopes.depth)
-            start = code.value(
-                f"add i32 {code.value(f'lshr i32 {address}, 4')}, {offset // CHUNK_BYTES + fields % 2**32}"
-            )
-            found.append(code.value(f"or i64 {code.value(f'zext i32 {start} to i64')}, {fields >> 32 << 32}"))
-        return found
+        low, high = between_panels << 16, (_SWIZZLE_CODES[line] << 30 | 8 * line // CHUNK_BYTES) << 32
+        address = code.value(f"add i32 {code.value(f'ptrtoint {kind} {pointer} to i32')}, {offset}")
+        chunk = code.value(f"udiv i32 {code.value(f'and i32 {address}, {_WITHIN_BLOCK}')}, {CHUNK_BYTES}")
+        starts = (2 * how.offset(0, step) // CHUNK_BYTES for step in range(0, depth, DOT_DEPTH))
+        words = (code.value(f"zext i32 {code.value(f'add i32 {chunk}, {low + each}')} to i64") for each in starts)
+        return [code.value(f"or i64 {word}, {high}") for word in words]
 
     def _in_register_order(self, sums: UOp) -> list[str]:
         """A warpgroup's instruction takes the two rows of each column of matrices together."""
@@ -251,9 +278,9 @@ class _Writer:
         name = f"wgmma.mma_async.sync.aligned.m64n{8 * columns}k16.f32.{kind}.{kind}"
         statement = _Statement(self.code, "float", 4 * columns)
         statement.update([] if how.fresh else self._in_register_order(sums))
-        rights = [statement.take("i64", each) for each in self._descriptors(how.right, *sources[-2:])]
+        rights = [statement.take("i64", each) for each in self._descriptors(how.right, how.depth, *sources[-2:])]
         if how.left:
-            lefts = [statement.take("i64", each) for each in self._descriptors(how.left, *sources[:2])]
+            lefts = [statement.take("i64", each) for each in self._descriptors(how.left, how.depth, *sources[:2])]
         else:
             lefts = [self._left(statement, self._words(sources[0]), 0, 2 * step) for step in range(len(rights))]
         turned = ", ".join(str(int(side.turned)) for side in (how.left, how.right) if side)
@@ -279,6 +306,8 @@ _TABLE: dict[type[instructions.Instruction], Callable[..., list[str] | None]] = 
     instructions.Copy: _Writer.copy,
     instructions.ResetSignal: _Writer.reset_signal,
     instructions.CopyBox: _Writer.copy_box,
+    instructions.MeetPair: _Writer.meet_pair,
+    instructions.Stagger: _Writer.stagger,
     instructions.Arrive: _Writer.arrive,
     instructions.AwaitSignal: _Writer.await_signal,
     instructions.StoreBox: _Writer.store_box,

@@ -95,6 +95,10 @@ class Pipeline:
     slots: int
     blocks: int = 0
     """If not 0, this many blocks take the tiles in turn, and copy for the next while they finish one."""
+    paired: bool = False
+    """Whether neighbouring blocks run as a cluster of two, and each fetches half of the right operand for both."""
+    resident: int = 1
+    """How many blocks must fit a multiprocessor at once, which limits their registers."""
 
 
 @dataclass(frozen=True)

@@ -72,10 +72,10 @@ def suit_tensor_cores(operands: Sequence[UOp]) -> bool:
     return len(kinds) == 1 and kinds <= set(dtypes.HALVES) and operands[0].dtype is dtypes.float32
 
 
-def run_length(value: UOp, axis: UOp) -> int:
+def run_length(value: UOp, axis: UOp, most_bytes: int = CHUNK_BYTES) -> int:
     """How many steps of an axis the value's main load can take as one aligned access, under one mask."""
     source = main_load(value)
-    width = CHUNK_BYTES // max(source.dtype.itemsize, value.dtype.itemsize) if source else 1
+    width = most_bytes // max(source.dtype.itemsize, value.dtype.itemsize) if source else 1
     while source and width > 1:
         lane, run = new_range(-1, width), new_range(-2, (extent_of(axis) + width - 1) // width)
         moved = reindex(source, {axis: node_of(index_of(run) * width + index_of(lane))})

@@ -78,6 +78,9 @@ class PipelinedChain:
         self.tasks = element_count(self.counts)
         self.is_narrow = self.pipeline.dots is not Dots.THREAD
         self.quick = {node: _quick_exponential(node) for node in nodes_of(found.weights, Ops.EXP) if self.is_narrow}
+        self.operand_type = narrowed(found.weights).dtype if self.is_narrow else dtypes.float32
+        rounds = self.is_narrow and narrowed(found.weights).op is Ops.CAST
+        self.unrounded = narrowed(found.weights).src[0] if rounds else found.weights
         tests = ((node, tested_index(node)) for node in nodes_of(found.weights, Ops.LE))
         self.conditions = {node: index for node, index in tests if index is not None and self._is_diagonal(index)}
 
@@ -109,7 +112,8 @@ class PipelinedChain:
         chain = self.chain
         sizes = {chain.rows: self.height, chain.keys: self.step}
         sizes = {own: sizes.get(own, self.totals.width), depth: sizes.get(depth) or padded(depth)}
-        feed = feed_for(self.scores, self.schedule, operand, sizes, self.pipeline.slots if chain.keys in sizes else 1)
+        is_left = own is chain.rows
+        feed = feed_for(self.scores, self.schedule, operand, sizes, 1 if is_left else self.pipeline.slots, is_left)
         first = self.feeds.setdefault((feed.value, feed.along, feed.sheet.layout), feed)
         return replace(first.sheet, turned=feed.sheet.turned)
 
@@ -144,11 +148,11 @@ class PipelinedChain:
             return Corner(self.corner.scope, origins, nonnegative(last - first - 1 - number))
 
         def step(masked: bool, number: Index, state: State) -> State:
-            return ring.step(number, partial(self._work, corner_of(number), masked, state))
+            return ring.step(number, partial(self._work, ring, corner_of(number), masked, state))
 
         streams = [feed for feed in self.feeds.values() if chain.keys in (feed.along, feed.across)]
-        ring = Ring(builder, streams, corner_of, self.pipeline.slots, int(self.scores.by_groups))
-        ring.start(self.scores.by_groups, [feed for feed in self.feeds.values() if feed not in streams])
+        once = [feed for feed in self.feeds.values() if feed not in streams]
+        ring = Ring(streams, corner_of, self.pipeline.slots, int(self.scores.by_groups), once)
         of_rows = [filled(op, dtypes.float32, (self.scores.shape[0], 1, 1)) for op in (Ops.MAX, Ops.ADD)]
         state: State = (self.totals.zeros(dtypes.float32), *(of_rows if chain.softmax else ()))
         for start, stop, masked in ((first, inner, True), (inner, outer, False), (outer, last, True)):
@@ -160,26 +164,24 @@ class PipelinedChain:
     def _of_rows(self) -> Scope:
         return self.corner.bind(self.corner.scope, self.chain.rows, self.scores.rows, self.height)
 
-    def _work(self, corner: Corner, masked: bool, state: State, slot: Index) -> State:
-        chain, scores = self.chain, self.scores
+    def _work(self, ring: Ring, corner: Corner, masked: bool, state: State, slot: Index) -> State:
+        chain, scores, rows, (total, *of_rows) = self.chain, self.scores, self._of_rows(), state
         products = [
             scores.multiply(scores.zeros(dtypes.float32), left, right.slot(slot), 0, padded(product.features))
             for product, (left, right) in zip(chain.products, self.factors, strict=True)
         ]
-        total, *products = scores.settled((state[0], *products))
-        rows = self._of_rows()
+        total, *products = scores.settled((total, *products))
+        ring.release()
         scope = corner.bind(rows, chain.keys, scores.columns, self.step, positions(scores.lanes, 0))
         if not masked:
-            scope = rows.bind(
-                chain.keys, replace(scope.bindings[chain.keys], valid=TRUE, held=frozenset(self.conditions))
-            )
+            whole = replace(scope.bindings[chain.keys], valid=TRUE, held=frozenset(self.conditions))
+            scope = rows.bind(chain.keys, whole)
         scope.values.update(zip((product.fold for product in chain.products), products, strict=True))
-        kept: list[UOp] = []
         if chain.softmax:
-            total, *kept = self._raise_peak(scope, chain.softmax, total, *state[1:])
-        weights = scope.value(reindex(narrowed(chain.weights) if self.is_narrow else chain.weights, self.quick))
-        weights = select(scope.valid([chain.keys]), weights, UOp.const(weights.dtype, 0))
-        return self.totals.multiply(total, scores.as_left(weights), self.values.slot(slot), 0, self.step), *kept
+            total, *of_rows = self._raise_peak(scope, chain.softmax, total, *of_rows)
+        weights = scope.value(reindex(self.unrounded, self.quick))
+        weights = select(scope.valid([chain.keys]), weights, UOp.const(weights.dtype, 0)).cast(self.operand_type)
+        return self.totals.multiply(total, scores.as_left(weights), self.values.slot(slot), 0, self.step), *of_rows
 
     def _raise_peak(self, scope: Scope, softmax: Softmax, total: UOp, peak: UOp, mass: UOp) -> State:
         """Each thread keeps its own part of a row's mass."""

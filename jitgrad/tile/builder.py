@@ -19,7 +19,7 @@ from jitgrad.ir.affine import (
     upper,
 )
 from jitgrad.ir.instructions import Instruction
-from jitgrad.ir.payloads import Index, Memory, Reduction, Variable, Write
+from jitgrad.ir.payloads import Index, Memory, Reduction, Span, Variable, Write
 from jitgrad.ir.tiles import Loop
 
 CACHE_LINE = 64
@@ -66,6 +66,13 @@ def reduce(op: Ops, value: UOp, places: Iterable[int]) -> UOp:
     axes = tuple(sorted(rank - 1 - place for place in places if place < rank and value.shape[-1 - place] != 1))
     value = UOp(Ops.REDUCE, value.dtype, (value,), Reduction(op, axes)) if axes else value
     return _with_rank(value, rank - next((axis for axis, extent in enumerate(value.shape) if extent != 1), rank))
+
+
+def slices(value: UOp) -> list[UOp]:
+    """The tiles along a tile's first axis."""
+    count, *rest = shape_of(value)
+    spans = ((Span(row, 1, 1), *(Span(0, 1, extent) for extent in rest)) for row in range(count))
+    return [_with_rank(UOp(Ops.SHRINK, value.dtype, (value,), each), len(rest)) for each in spans]
 
 
 def select(condition: UOp, if_true: UOp, if_false: UOp) -> UOp:

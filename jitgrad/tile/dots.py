@@ -6,7 +6,7 @@ Each thread's sums are a tile of rows by vectors by lanes. The left operand is i
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 from jitgrad.ir import DType, Ops, UOp
@@ -15,9 +15,9 @@ from jitgrad.ir.instructions import DOT_DEPTH, GROUP, Await, Described, GroupDot
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.tiles import WARP
 from jitgrad.schedule.loops import Dots
-from jitgrad.schedule.matrices import lies_along, narrowed
+from jitgrad.schedule.matrices import narrowed
 from jitgrad.tile.accumulate import combine, filled
-from jitgrad.tile.builder import Builder, State, expand, positions, shape_of
+from jitgrad.tile.builder import Builder, State, expand, positions, shape_of, slices
 from jitgrad.tile.sheets import Layout, Sheet
 from jitgrad.tile.threads import Team
 
@@ -64,12 +64,12 @@ class Dot(ABC):
     def zeros(self, dtype: DType) -> UOp:
         return filled(Ops.ADD, dtype, self.shape)
 
-    @abstractmethod
-    def staging(self, operand: UOp, own: UOp, depth: UOp) -> tuple[UOp, UOp]:
-        """What to keep in shared memory of an operand, and the axis that its lines run along."""
+    def staged(self, operand: UOp) -> UOp:
+        """What to keep in shared memory of an operand."""
+        return operand
 
     @abstractmethod
-    def layout(self, lines: int, length: int) -> Layout: ...
+    def layout(self, lines: int, length: int, is_left: bool) -> Layout: ...
 
     @abstractmethod
     def as_left(self, tile: UOp) -> Sheet | UOp:
@@ -79,7 +79,8 @@ class Dot(ABC):
     def multiply(self, sums: UOp, left: Sheet | UOp, right: Sheet, start: Index, depth: int) -> UOp:
         """Add the products of `depth` steps from `start`. The result must be `settled` before other work reads it."""
 
-    def settled(self, sums: State) -> State:
+    def settled(self, sums: State, pending: int = 0) -> State:
+        """These sums, once all but the last `pending` products are done."""
         return sums
 
 
@@ -105,17 +106,24 @@ class ThreadDot(Dot):
     def columns(self) -> Index:
         return (self.builder.thread // 2 % self.across + positions(self.shape[1], 1) * self.across) * self.lanes
 
-    def staging(self, operand: UOp, own: UOp, depth: UOp) -> tuple[UOp, UOp]:
-        return operand, own
-
-    def layout(self, lines: int, length: int) -> Layout:
-        return Layout(lines, length, swizzled=False)
+    def layout(self, lines: int, length: int, is_left: bool) -> Layout:
+        return Layout(lines, length, self.shape[0] if is_left else self.lanes)
 
     def as_left(self, tile: UOp) -> Sheet:
-        sheet = Sheet.new(self.builder, tile, self.layout(self.width, self.height))
-        self.builder.store(sheet.memory, sheet.index(self.columns + positions(self.lanes, 0), self.rows), tile)
+        sheet = Sheet.new(self.builder, tile, self.layout(self.height, self.width, is_left=True))
+        self.builder.store(sheet.memory, sheet.index(self.rows, self.columns + positions(self.lanes, 0)), tile)
         self.builder.barrier()
-        return replace(sheet, turned=True)
+        return sheet
+
+    def _factors(self, sheet: Sheet, first: Index, count: int, step: Index) -> list[UOp]:
+        """Vectors of `count` of an operand's own elements, at each of four steps. All are loaded as whole vectors."""
+        if sheet.turned:
+            places = (sheet.index(step + more, first + positions(count, 0)) for more in range(self.lanes))
+            return [self.builder.load(sheet.memory, place) for place in places]
+        square = self.builder.load(
+            sheet.memory, sheet.index(first + positions(count, 3), step + positions(self.lanes, 0))
+        )
+        return slices(UOp(Ops.PERMUTE, square.dtype, (square,), (3, 1, 2, 0)))
 
     def multiply(self, sums: UOp, left: Sheet | UOp, right: Sheet, start: Index, depth: int) -> UOp:
         assert isinstance(left, Sheet)
@@ -123,11 +131,11 @@ class ThreadDot(Dot):
 
         def some_steps(turn: Index, state: State) -> State:
             (total,) = state
-            for step in (start + turn * run + step for step in range(run)):
-                vector = builder.load(left.memory, left.index(step, self._first_row + positions(count, 0)))
-                column = UOp(Ops.PERMUTE, vector.dtype, (expand(vector, (1, 1, count)),), (2, 1, 0))
-                row = builder.load(right.memory, right.index(step, self.columns + positions(self.lanes, 0)))
-                total = combine(Ops.ADD, total, (column if count > 1 else vector) * row)
+            for step in (start + turn * run + step for step in range(0, run, self.lanes)):
+                ours = self._factors(left, self._first_row, count, step)
+                for vector, row in zip(ours, self._factors(right, self.columns, self.lanes, step), strict=True):
+                    column = UOp(Ops.PERMUTE, vector.dtype, (expand(vector, (1, 1, count)),), (2, 1, 0))
+                    total = combine(Ops.ADD, total, column * row)
                 builder.compute([total])
             return (total,)
 
@@ -155,11 +163,11 @@ class _FragmentDot(Dot):
     def columns(self) -> Index:
         return self._corner[1] + self.builder.thread % 4 * 2 + 8 * positions(self.shape[1], 1)
 
-    def staging(self, operand: UOp, own: UOp, depth: UOp) -> tuple[UOp, UOp]:
-        return narrowed(operand), lies_along(narrowed(operand), depth, own)
+    def staged(self, operand: UOp) -> UOp:
+        return narrowed(operand)
 
-    def layout(self, lines: int, length: int) -> Layout:
-        return Layout(lines, length, swizzled=True)
+    def layout(self, lines: int, length: int, is_left: bool) -> Layout:
+        return Layout(lines, length)
 
     def as_left(self, tile: UOp) -> UOp:
         return expand(tile, self.shape)
@@ -193,21 +201,23 @@ class GroupMatrixDot(_FragmentDot):
     by_groups = True
 
     def multiply(self, sums: UOp, left: Sheet | UOp, right: Sheet, start: Index, depth: int) -> UOp:
-        steps = start + DOT_DEPTH * positions(depth // DOT_DEPTH, 1)
-        first_row = self.builder.thread // GROUP * (GROUP // 2)
-        ours, *sources = self._described(left, first_row, steps) if isinstance(left, Sheet) else (None, left)
-        theirs, memory, starts = self._described(right, 0, steps)
-        how = GroupDot(shape_of(sums), left=ours, right=theirs, fresh=sums is self.zeros(sums.dtype))
-        return self.builder.issue(how, sums, *sources, memory, starts, dtype=sums.dtype)
+        first_row, fresh = self.builder.thread // GROUP * (GROUP // 2), sums is self.zeros(sums.dtype)
+        ours, *sources = self._described(left, first_row, start) if isinstance(left, Sheet) else (None, left)
+        theirs, *others = self._described(right, 0, start)
+        how = GroupDot(shape_of(sums), depth=depth, left=ours, right=theirs, fresh=fresh)
+        return self.builder.issue(how, sums, *sources, *others, dtype=sums.dtype)
 
-    def _described(self, sheet: Sheet, own: Index, steps: Index) -> tuple[Described, UOp, UOp]:
+    def _described(self, sheet: Sheet, own: Index, step: Index) -> tuple[Described, UOp, UOp]:
         layout = sheet.layout
-        starts = node_of(sheet.start + layout.unswizzled(*sheet.oriented(own, steps)))
-        described = Described(layout.width, layout.lines * layout.width, sheet.turned)
-        return described, self.builder.version(sheet.memory), starts
+        start = node_of(sheet.start + layout.unswizzled(*sheet.oriented(own, step)))
+        return (
+            Described(layout.width, layout.lines * layout.width, sheet.turned),
+            self.builder.version(sheet.memory),
+            start,
+        )
 
-    def settled(self, sums: State) -> State:
-        self.builder.issue(Await(queue=Queue.DOTS, pending=0))
+    def settled(self, sums: State, pending: int = 0) -> State:
+        self.builder.issue(Await(queue=Queue.DOTS, pending=pending))
         return tuple(self.builder.issue(Landed(shape_of(each)), each, dtype=each.dtype) for each in sums)
 
 

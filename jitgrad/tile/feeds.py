@@ -9,19 +9,30 @@ from typing import TypeAlias
 
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import FALSE, TRUE, all_of, divide, minimum, node_of, nonnegative, upper
-from jitgrad.ir.instructions import Arrive, Await, AwaitSignal, Commit, Copy, CopyBox, Publish, Queue, ResetSignal
+from jitgrad.ir.instructions import (
+    GROUP,
+    Arrive,
+    Await,
+    AwaitSignal,
+    Commit,
+    Copy,
+    CopyBox,
+    MeetPair,
+    Publish,
+    Queue,
+    ResetSignal,
+    Stagger,
+)
 from jitgrad.ir.payloads import Index
 from jitgrad.schedule.loops import Copies
-from jitgrad.schedule.matrices import lies_along, map_axes, run_length, tensor_map
+from jitgrad.schedule.matrices import map_axes, run_length, tensor_map
 from jitgrad.schedule.ranges import extent_of
-from jitgrad.tile.builder import Builder, State, select
+from jitgrad.tile.builder import State, select
 from jitgrad.tile.scope import Scope
-from jitgrad.tile.sheets import Sheet, Spread
+from jitgrad.tile.sheets import PADDING, Sheet, Spread
 from jitgrad.tile.walk import Binding
 
-_SHORTEST_COPY = 4  # bytes
-_ABREAST_TO_TURN = 8
-"""Threads that read neighbours and write a line each: a sector of memory, and with the padding no bank twice."""
+SHORTEST_COPY = 4  # bytes
 
 Delivery: TypeAlias = Callable[[Sheet, tuple[UOp, UOp] | None], object]
 """Finishes a copy, given its destination and the signal that boxes count toward."""
@@ -58,6 +69,8 @@ class Feed:
     across: UOp
     sheet: Sheet
     copies: Copies
+    paired: bool = False
+    """Whether the other block of a pair wants the same values."""
 
     @property
     def box_axes(self) -> list[UOp] | None:
@@ -69,15 +82,10 @@ class Feed:
         builder, layout = corner.scope.builder, self.sheet.layout
         if axes := self.box_axes:
             return lambda sheet, signal: self._copy_boxes(corner, axes, sheet, signal)
-        if layout.swizzled or lies_along(self.value, self.along, self.across) is self.along:
-            width = math.gcd(run_length(self.value, self.along), layout.width)
-            spread = Spread.over(builder, layout.lines, layout.length, width)
-            line, place = spread.line, spread.place
-        else:
-            spread = Spread.over(builder, layout.length, layout.lines, 1, _ABREAST_TO_TURN)
-            line, place = spread.place, spread.line
+        longest = math.gcd(run_length(self.value, self.along), 0 if layout.swizzled else PADDING)
+        line, place, _ = spread = Spread.over(builder, layout, longest)
         scope = corner.bind(corner.scope, self.across, line, layout.lines)
-        direct = self.value.op is Ops.LOAD and spread.width * self.value.dtype.itemsize >= _SHORTEST_COPY
+        direct = self.value.op is Ops.LOAD and spread.width * self.value.dtype.itemsize >= SHORTEST_COPY
         if direct and self.copies is not Copies.PLAIN:
             source = self._source(corner.bind(scope, self.along, place, layout.length), spread.width)
             return lambda sheet, _: builder.issue(
@@ -98,39 +106,41 @@ class Feed:
     def _copy_boxes(self, corner: Corner, axes: list[UOp], sheet: Sheet, signal: tuple[UOp, UOp] | None) -> None:
         assert signal is not None
         layout = sheet.layout
-        view = tensor_map(self.value, axes, layout.width, layout.lines)
+        view = tensor_map(self.value, axes, layout.width, layout.lines // (1 + self.paired))
         for place in range(0, layout.length, layout.width):
             start = node_of(sheet.start + layout.unswizzled(0, place))
             sources = (sheet.memory, start, view.memory, corner.live, *signal, *corner.coordinates(axes, place))
-            corner.scope.builder.issue(CopyBox(map=view), *sources)
+            corner.scope.builder.issue(CopyBox(map=view, paired=self.paired), *sources)
 
 
 class Ring:
     """Step `n` works on slot `n % slots` of each feed, while the copies for the next few are under way.
 
-    With a `lag` of 1 the work of a step may still run during the next, so one slot fewer is being filled.
+    Warpgroups have a `lag` of 1: they may still read a slot during the next step, so one fewer is being filled.
     """
 
     def __init__(
-        self, builder: Builder, feeds: Sequence[Feed], corner_of: Callable[[Index], Corner], slots: int, lag: int
+        self,
+        feeds: Sequence[Feed],
+        corner_of: Callable[[Index], Corner],
+        slots: int,
+        lag: int,
+        once: Sequence[Feed] = (),
     ) -> None:
-        self.builder, self.feeds, self.corner_of, self.slots, self.lag = builder, feeds, corner_of, slots, lag
-        self.ahead = slots - lag
-        self.signals: UOp | None = None
-        self.publishes = False
-
-    def start(self, for_groups: bool, once: Sequence[Feed] = ()) -> None:
-        """Fill the first slots, and the sheets of feeds that are copied `once`. Warpgroups may be their readers."""
-        builder, everything = self.builder, [*once, *self.feeds]
+        """Fill the first slots, and the sheets of feeds that are copied `once`."""
+        self.feeds, self.corner_of, self.slots, self.lag, self.ahead = feeds, corner_of, slots, lag, slots - lag
+        self.builder = builder = corner_of(0).scope.builder
+        everything = [*once, *feeds]
         self.by_threads = any(not feed.box_axes for feed in everything)
-        self.queues = self.by_threads and everything[0].copies is not Copies.PLAIN
-        self.publishes = self.by_threads and for_groups
+        self.queues = self.by_threads and feeds[0].copies is not Copies.PLAIN
+        self.signals: UOp | None = None
+        self.staggered = False
         if any(feed.box_axes for feed in everything):
             self.signals = builder.shared(dtypes.uint64, self.slots)
             for slot in range(self.slots):
                 builder.issue(ResetSignal(), self.signals, node_of(slot))
             builder.issue(Publish())
-            builder.barrier()
+            self._barrier(ordering=True)
         for feed in once:
             feed.fetch(self.corner_of(0))(feed.sheet, self._signal(0))
 
@@ -147,11 +157,21 @@ class Ring:
         if signal := self._signal(slot):
             self.builder.issue(AwaitSignal(), *signal, node_of(turn % 2))
         state = work(slot)
-        if self.lag:
-            self.builder.issue(Await(queue=Queue.DOTS, pending=self.lag))
-        self._meet(self.ahead - 2)
+        if self.staggered:
+            self.builder.issue(Stagger(early=False))
+        else:
+            self._meet(self.ahead - 2)
         deliver()
         return state
+
+    def release(self) -> None:
+        """Within a step's work: the slot of the step before is no longer in use.
+
+        Two warpgroups then run half a step apart, so that one has the tensor cores while the other does the rest.
+        """
+        self.staggered = not self.by_threads and self.builder.threads > GROUP
+        if self.staggered:
+            self.builder.issue(Stagger(early=True))
 
     def finish(self) -> None:
         if self.queues:
@@ -178,6 +198,13 @@ class Ring:
         """Afterwards all threads see what was copied for the next step."""
         if self.queues:
             self.builder.issue(Await(queue=Queue.COPIES, pending=pending))
-        if self.publishes:
+        if self.by_threads and self.lag:
             self.builder.issue(Publish())
-        self.builder.barrier()
+        self._barrier(ordering=self.by_threads)
+
+    def _barrier(self, ordering: bool) -> None:
+        """A slot that both blocks of a pair fill is free only when both have done with it."""
+        if any(feed.paired for feed in self.feeds):
+            self.builder.issue(MeetPair(ordering=ordering))
+        else:
+            self.builder.barrier()

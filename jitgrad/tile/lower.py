@@ -8,7 +8,7 @@ from jitgrad.ir.instructions import CopyBox, StoreBox
 from jitgrad.ir.payloads import Index, Variable
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.tiles import TileKernel
-from jitgrad.schedule.loops import Kind, Schedule
+from jitgrad.schedule.loops import Kind, Pipeline, Schedule
 from jitgrad.schedule.plan import arguments_of
 from jitgrad.schedule.ranges import extent_of, nodes_of
 from jitgrad.tile.attention import PipelinedChain
@@ -21,7 +21,7 @@ from jitgrad.tile.walk import Block
 
 def lower_kernel(body: UOp, schedule: Schedule) -> TileKernel:
     if schedule.pipeline:
-        return _lower_pipeline(body, schedule)
+        return _lower_pipeline(body, schedule, schedule.pipeline)
     counts = {axis: ceil_div(extent_of(axis), schedule.block(axis)) for axis in schedule.axes(Kind.THREAD)}
     tasks = element_count(tuple(counts.values()))
     task = _task_below(tasks)
@@ -48,7 +48,7 @@ def _task_below(tasks: Index) -> UOp:
     return UOp(Ops.VARIABLE, dtypes.int64, (), Variable("task", (), (0, min(max(upper(tasks) - 1, 0), 2**48))))
 
 
-def _lower_pipeline(body: UOp, schedule: Schedule) -> TileKernel:
+def _lower_pipeline(body: UOp, schedule: Schedule, pipeline: Pipeline) -> TileKernel:
     family = PipelinedContract(body, schedule) if schedule.contract else PipelinedChain(body, schedule)
     task = _task_below(family.tasks)
     builder = Builder(task, schedule.threads)
@@ -56,7 +56,8 @@ def _lower_pipeline(body: UOp, schedule: Schedule) -> TileKernel:
     name, arguments, tiles = kernel_name(body, schedule), tuple(arguments_of(body)), builder.finish()
     records = (node.arg for node in nodes_of(tiles, Ops.INSTRUCTION))
     maps = dict.fromkeys(record.map for record in records if isinstance(record, CopyBox | StoreBox))
-    return TileKernel(name, arguments, task, family.tasks, tiles, schedule.threads, tuple(maps))
+    launch = schedule.threads, tuple(maps), 1 + pipeline.paired, pipeline.resident
+    return TileKernel(name, arguments, task, family.tasks, tiles, *launch)
 
 
 def loop_counts(schedule: Schedule) -> list[tuple[Kind, str]]:

@@ -11,7 +11,6 @@ for each of the block's tiles:
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,13 +21,13 @@ from jitgrad.ir.payloads import Index
 from jitgrad.ir.shapes import element_count
 from jitgrad.schedule.legality import MAX_RUN
 from jitgrad.schedule.loops import Dots, Kind, Schedule
-from jitgrad.schedule.matrices import Matrices, map_axes, tensor_map
+from jitgrad.schedule.matrices import Matrices, lies_along, map_axes, tensor_map
 from jitgrad.schedule.ranges import extent_of
 from jitgrad.tile.builder import Builder, State, positions, reduce
 from jitgrad.tile.dots import DOTS, Dot
 from jitgrad.tile.feeds import Corner, Feed, Ring
 from jitgrad.tile.scope import Scope
-from jitgrad.tile.sheets import WIDEST_PANEL, Layout, Sheet, Spread
+from jitgrad.tile.sheets import PADDING, WIDEST_PANEL, Layout, Sheet, Spread
 from jitgrad.tile.walk import Binding
 
 BAND = 8
@@ -59,16 +58,18 @@ def dot_for(builder: Builder, schedule: Schedule, rows: UOp, columns: UOp) -> Do
     return DOTS[schedule.pipeline.dots](builder, *sizes, *threads)
 
 
-def feed_for(dot: Dot, schedule: Schedule, operand: UOp, sizes: dict[UOp, int], slots: int) -> Feed:
+def feed_for(dot: Dot, schedule: Schedule, operand: UOp, sizes: dict[UOp, int], slots: int, is_left: bool) -> Feed:
     """`sizes` are the block's along the operand's own axis, and then along the reduction."""
     assert schedule.pipeline is not None
     own, depth = sizes
-    value, along = dot.staging(operand, own, depth)
+    value = dot.staged(operand)
+    along = lies_along(value, depth, own)
     across, length = (depth if along is own else own), sizes[along]
     if dot.by_groups and length > WIDEST_PANEL and along is own:  # the copy engine is fastest on whole lines of banks
         length += -length % WIDEST_PANEL
-    sheet = Sheet.new(dot.builder, value, dot.layout(sizes[across], length), slots)
-    return Feed(value, along, across, replace(sheet, turned=along is own), schedule.pipeline.copies)
+    sheet = Sheet.new(dot.builder, value, dot.layout(sizes[across], length, is_left), slots)
+    paired = schedule.pipeline.paired and not is_left
+    return Feed(value, along, across, replace(sheet, turned=along is own), schedule.pipeline.copies, paired)
 
 
 class PipelinedContract:
@@ -80,9 +81,13 @@ class PipelinedContract:
         self.matrices = found = Matrices.of(body, schedule.axes(Kind.THREAD, Kind.REDUCE), self.pieces[1])
         self.sizes = dict(zip((found.rows, found.columns, found.depth), map(schedule.block, self.pieces), strict=True))
         self.shares = schedule.count(self.pieces[2], Kind.GROUP)
-        self.counts = [ceil_div(extent_of(axis), self.sizes[axis]) for axis in (found.rows, found.columns)]
+        self.cluster = 1 + self.pipeline.paired
+        """The blocks that share a tile, one above the other."""
+        height, width = self.cluster * self.sizes[found.rows], self.sizes[found.columns]
+        self.counts = [ceil_div(extent_of(found.rows), height), ceil_div(extent_of(found.columns), width)]
         self.tiles = element_count((*map(extent_of, found.batch), *self.counts))
-        self.tasks = minimum(self.tiles, self.pipeline.blocks) if self.pipeline.blocks else self.tiles
+        self.abreast = minimum(self.tiles, self.pipeline.blocks // self.cluster) if self.pipeline.blocks else self.tiles
+        self.tasks = self.abreast * self.cluster
         staged = {stage.value.op is Ops.FOLD: stage for stage in schedule.stages}
         self.keeps_sums, self.outgoing = True in staged, staged.get(False)
 
@@ -90,23 +95,23 @@ class PipelinedContract:
         found, self.builder = self.matrices, builder
         self.dot = dot_for(builder, self.schedule, *self.pieces[:2])
         sizes = ({axis: self.sizes[axis] for axis in (own, found.depth)} for own in (found.rows, found.columns))
-        pairs = zip(found.operands, sizes, strict=True)
-        self.feeds = [feed_for(self.dot, self.schedule, *pair, self.pipeline.slots) for pair in pairs]
-        turns = 1 if self.tasks == self.tiles else ceil_div(self.tiles - task, upper(self.tasks))
+        sides = zip(found.operands, sizes, (self.pipeline.slots,) * 2, (True, False), strict=True)
+        self.feeds = [feed_for(self.dot, self.schedule, *side) for side in sides]
+        task, self.rank = divide(task, self.cluster)
+        turns = 1 if self.abreast == self.tiles else ceil_div(self.tiles - task, upper(self.abreast))
         steps = ceil_div(self._corner(task).scope.index(extent_of(found.depth)), self.sizes[found.depth])
 
         def corner_of(number: Index) -> Corner:
             turn, step = (0, number) if turns == 1 else divide(number, steps)
-            corner = self._corner(task + turn * self.tasks)
+            corner = self._corner(task + turn * self.abreast)
             origins = {**corner.origins, found.depth: step * self.sizes[found.depth]}
             return Corner(corner.scope, origins, nonnegative(turns * steps - 1 - number))
 
         def one_tile(turn: Index, _: State) -> State:
-            self._tile(self._corner(task + turn * self.tasks), turn * steps, steps)
+            self._tile(self._corner(task + turn * self.abreast), turn * steps, steps)
             return ()
 
-        self.ring = Ring(builder, self.feeds, corner_of, self.pipeline.slots, int(self.dot.by_groups))
-        self.ring.start(self.dot.by_groups)
+        self.ring = Ring(self.feeds, corner_of, self.pipeline.slots, int(self.dot.by_groups))
         builder.loop(0, turns, one_tile)
         self.ring.finish()
         if self.outgoing:
@@ -115,8 +120,12 @@ class PipelinedContract:
     def _corner(self, tile: Index) -> Corner:
         found = self.matrices
         batch, tile = divide(tile, element_count(tuple(self.counts))) if found.batch else (0, tile)
-        places = zip((found.rows, found.columns), in_bands(tile, *self.counts), strict=True)
-        return Corner(bound_batch(self.builder, found.batch, batch), {a: at * self.sizes[a] for a, at in places})
+        row, column = in_bands(tile, *self.counts)
+        origins = {
+            found.rows: (row * self.cluster + self.rank) * self.dot.height,
+            found.columns: column * self.dot.width,
+        }
+        return Corner(bound_batch(self.builder, found.batch, batch), origins)
 
     def _sums(self, first: Index, stop: Index) -> UOp:
         depth = self.sizes[self.matrices.depth] // self.shares
@@ -124,7 +133,9 @@ class PipelinedContract:
         def step(number: Index, state: State) -> State:
             def work(slot: Index) -> State:
                 left, right = (feed.sheet.slot(slot) for feed in self.feeds)
-                return (self.dot.multiply(state[0], left, right, self.dot.share * depth, depth),)
+                sums = self.dot.multiply(state[0], left, right, self.dot.share * depth, depth)
+                self.dot.settled((), pending=1)
+                return (sums,)
 
             return self.ring.step(number, work)
 
@@ -152,7 +163,7 @@ class PipelinedContract:
     def _tile_in_runs(self, corner: Corner, first: Index, steps: Index) -> None:
         """Short runs keep a long sum accurate. The epilogue also adds up the shares that threads took of each step."""
         builder, dot, fold = self.builder, self.dot, self.matrices.contraction.fold
-        sheet = Sheet.new(builder, fold, Layout(dot.height, dot.width, swizzled=False), self.shares)
+        sheet = Sheet.new(builder, fold, Layout(dot.height, dot.width, 1), self.shares)
         place = sheet.slot(dot.share).index(dot.rows, dot.columns + positions(dot.lanes, 0))
         length = MAX_RUN * self.shares // self.sizes[self.matrices.depth]
         whole = self.pipeline.dots is not Dots.THREAD or upper(steps) <= length
@@ -166,7 +177,7 @@ class PipelinedContract:
 
         builder.loop(0, 1 if whole else maximum(ceil_div(steps, length), 1), run)
         builder.barrier()
-        spread = Spread.over(builder, dot.height, dot.width, math.gcd(4, dot.width))
+        spread = Spread.over(builder, sheet.layout, PADDING)
         parts = sheet.slot(positions(self.shares, 3)).index(spread.line, spread.place + spread.lanes)
         sums = reduce(Ops.ADD, builder.load(sheet.memory, parts), [3])
         self._epilogue(corner, sums, *spread).store(self.matrices.body.src)
@@ -175,7 +186,7 @@ class PipelinedContract:
         """The copy engine writes the result, part by part, while the threads go on."""
         assert self.outgoing is not None and self.outgoing.width is not None
         builder, dot, found, length = self.builder, self.dot, self.matrices, self.outgoing.width
-        (store,), layout = found.body.src, Layout(dot.height, length, swizzled=True)
+        (store,), layout = found.body.src, Layout(dot.height, length)
         axes, sheet = map_axes(store, found.columns, found.rows), Sheet.new(builder, value, layout)
         assert axes is not None
         view, chunks = tensor_map(store, axes, layout.width, layout.lines), 8 * positions(dot.shape[1], 1)

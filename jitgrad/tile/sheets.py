@@ -14,33 +14,40 @@ from jitgrad.tile.builder import Builder, positions
 _CHUNK, WIDEST_PANEL = 8, 64
 """The 16-bit elements in 16 bytes, and across all the banks."""
 PADDING = 4
-"""One vector more in each line keeps vectors aligned, and puts eight lines in eight different sets of banks."""
+"""One vector more keeps vectors aligned, and moves what follows to the next set of banks."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """`lines` of `length` elements: each padded, or else cut into swizzled panels as tensor cores read them."""
+    """`lines` of `length` elements, with padding after each `together` of them, which are what one thread reads.
+
+    Without `together` they are cut into swizzled panels, as tensor cores read them.
+    """
 
     lines: int
     length: int
-    swizzled: bool
+    together: int = 0
+
+    @property
+    def swizzled(self) -> bool:
+        return not self.together
 
     @property
     def width(self) -> int:
         """Of a panel."""
-        return math.gcd(self.length, WIDEST_PANEL) if self.swizzled else self.length + PADDING
+        return math.gcd(self.length, WIDEST_PANEL)
 
     @property
     def size(self) -> int:
-        return self.lines * (self.length if self.swizzled else self.width)
+        return self.lines * self.length + (0 if self.swizzled else self.lines // self.together * PADDING)
 
     def unswizzled(self, line: Index, place: Index) -> Index:
-        panel, within = divide(place, self.width) if self.swizzled else (0, place)
+        panel, within = divide(place, self.width)
         return (panel * self.lines + line) * self.width + within
 
     def index(self, line: Index, place: Index) -> Index:
         if not self.swizzled:
-            return self.unswizzled(line, place)
+            return line * self.length + line // self.together * PADDING + place
         chunks, (chunk, within) = self.width // _CHUNK, divide(place, _CHUNK)
         (panel, chunk), turn = divide(chunk, chunks), line // (WIDEST_PANEL // self.width) % chunks
         return (panel * self.lines + line) * self.width + index_of(node_of(chunk) ^ node_of(turn)) * _CHUNK + within
@@ -78,15 +85,11 @@ class Spread(NamedTuple):
     width: int
 
     @staticmethod
-    def over(builder: Builder, lines: int, length: int, width: int, abreast: int | None = None) -> Spread:
-        """Up to `abreast` neighbouring threads take neighbouring vectors, which narrow until they go round evenly."""
-        threads = builder.threads
-        while True:
-            along = math.gcd(length // width, abreast or threads)
-            if lines % (threads // along) == 0:
-                break
-            assert width > 1 or abreast, "a matrix has fewer elements than its block has threads"
-            width, abreast = (width // 2, abreast) if width > 1 else (1, None)
+    def over(builder: Builder, layout: Layout, width: int) -> Spread:
+        """Neighbouring threads take neighbouring vectors, which narrow until they go round evenly."""
+        threads, lines, length = builder.threads, layout.lines, layout.length
+        width = math.gcd(width, lines * length // threads)
+        along = math.gcd(length // width, threads)
         line, vector = divide(builder.thread, along)
         line += positions(lines * along // threads, 2) * (threads // along)
         return Spread(line, (vector + positions(length // (width * along), 1) * along) * width, width)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -151,11 +151,23 @@ class Units:
     ) -> None:
         mask, signals, slot, *corner = rest
         if mask[0]:
-            places, index, inside = self._box(how.map, place, tuple(corner))
+            width, lines, *ones = how.map.box
+            view = replace(how.map, box=(width, lines << how.paired, *ones))
+            places, index, inside = self._box(view, place, tuple(corner))
             self._claim(shared, places)
             self.traffic[shared].writers[places] = Traffic.NONE  # the signal orders it before its readers
             values = memory.load(index, inside)
             self.signals[signals, slot[0]].copies.append(partial(shared.store, places, values, _ALWAYS, False))
+
+    def meet_pair(self, how: instructions.MeetPair) -> None:
+        for traffic in self.traffic.values():
+            traffic.readers[:] = Traffic.NONE
+            if how.ordering:
+                traffic.clear()
+
+    def stagger(self, how: instructions.Stagger) -> None:
+        for traffic in self.traffic.values() if how.early else ():
+            traffic.readers[:] = Traffic.NONE
 
     def store_box(
         self, how: instructions.StoreBox, shared: CheckedMemory, place: Array, memory: CheckedMemory, *corner: Array
@@ -195,17 +207,15 @@ class Units:
         part = _matrices(left)[:, :, how.start : how.start + DOT_DEPTH]
         return _added(sums, part, _matrices(right))
 
-    def _described(self, how: Described, shared: CheckedMemory, starts: Array, count: int) -> Array:
-        """Each warpgroup's operand, of `count` rows."""
-        own, step = np.arange(count)[:, None, None], np.arange(DOT_DEPTH)
-        within = own // how.width * how.apart + own % how.width + step * how.width
-        places = starts[::GROUP].reshape(len(starts) // GROUP, 1, -1, 1)
-        places = _swizzled(places + (within if how.turned else own * how.width + step), 2, 2 * how.width)
-        return self._read_late(Queue.DOTS, shared, places.reshape(len(places), count, -1))
+    def _described(self, how: Described, shape: tuple[int, int], shared: CheckedMemory, start: Array) -> Array:
+        """Each warpgroup's operand."""
+        _require_aligned(start, 8 * how.width, "a warpgroup's operand")
+        places = start[::GROUP, None, None] + how.offset(*np.indices(shape))
+        return self._read_late(Queue.DOTS, shared, _swizzled(places, 2, 2 * how.width))
 
     def group_dot(self, how: instructions.GroupDot, sums: Array, *sources: Any) -> Array:
-        right = self._described(how.right, sources[-2], sources[-1], 8 * how.shape[1]).repeat(GROUP // WARP, axis=0)
-        left = self._described(how.left, sources[0], sources[1], GROUP // 2) if how.left else _matrices(sources[0])
+        right = self._described(how.right, (8 * how.shape[1], how.depth), *sources[-2:]).repeat(GROUP // WARP, axis=0)
+        left = self._described(how.left, (GROUP // 2, how.depth), *sources[:2]) if how.left else _matrices(sources[0])
         self.commit(instructions.Commit(queue=Queue.DOTS))
         return _added(np.zeros_like(sums) if how.fresh else sums, left.reshape(len(right), 16, -1), right)
 
@@ -227,6 +237,8 @@ _MEANINGS: dict[type[instructions.Instruction], Callable[..., Array | None]] = {
     instructions.Copy: Units.copy,
     instructions.ResetSignal: Units.reset_signal,
     instructions.CopyBox: Units.copy_box,
+    instructions.MeetPair: Units.meet_pair,
+    instructions.Stagger: Units.stagger,
     instructions.Arrive: Units.arrive,
     instructions.AwaitSignal: Units.await_signal,
     instructions.StoreBox: Units.store_box,

@@ -13,7 +13,7 @@ from jitgrad.ir.payloads import Shape
 from jitgrad.ir.tiles import WARP
 from jitgrad.ir.uop import UOp
 
-_OVER_AXES = (Ops.RESHAPE, Ops.EXPAND, Ops.PERMUTE, Ops.REDUCE, Ops.CUMULATIVE)
+_OVER_AXES = (Ops.RESHAPE, Ops.EXPAND, Ops.PERMUTE, Ops.SHRINK, Ops.REDUCE, Ops.CUMULATIVE)
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Threads:
         tiles = self.split(value, node.src[0].shape)
         if node.op is Ops.PERMUTE:
             return self.join(tiles.transpose(0, *(axis + 1 for axis in node.arg)))
+        if node.op is Ops.SHRINK:
+            return self.join(tiles[:, node.arg[0].start, None])
         axes = tuple(axis + 1 for axis in node.arg.axes)
         if node.op is Ops.REDUCE:
             return self.join(reduce(node.arg.op, node.dtype, tiles, axes))
