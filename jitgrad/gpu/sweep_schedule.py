@@ -212,6 +212,9 @@ class SweepPlanner:
         while group < min(vectors, BLOCK) and 4 * group * self._spare < 1:
             group *= 2
         self._share(inner, group, revisits)
+        if self._rows and self._steps(fast) == 1:  # a thread with little of a short row takes several
+            wanted = BYTES_IN_FLIGHT // (self._row_bytes(fast) * lanes * math.prod(self.held.values()))
+            self.held[self._rows[0]] = _fitting(self._steps(self._rows[0]), min(wanted, int(self._spare / 2)))
 
     def _share(self, inner: list[UOp], group: int, revisits: bool) -> None:
         """Give a group the axes within a row. One that is swept again is held whole if it fits; others are loops."""
@@ -252,8 +255,8 @@ class SweepPlanner:
         while group * self._spare < fill and 2 * group <= most:
             group *= 2
         steps, room = self._steps(fast), block // group
-        # Rows shorter than a warp are left whole, or each block would take a part of every sector.
-        self.threads[fast] = _fitting(steps, room, side if steps > self.target.warp_size else room)
+        # Short rows are left whole, or each block would take a part of every sector.
+        self.threads[fast] = _fitting(steps, room, side if steps > 2 * self.target.warp_size else room)
         return group
 
     def _pair_up(self, fast: UOp, inner: list[UOp]) -> None:

@@ -242,6 +242,9 @@ def _reason_to_store_reduction(node: UOp, uses: Collection[Use], size: int, targ
         return obstacle
     element, site, *_ = next(iter(uses))
     varying = element.ranges
+    tasks = target.cores if site.rows in (None, varying) else points(site.rows or ())
+    if tasks < target.cores and is_worth_sharing(_size(node.src[0]), tasks, target):
+        return "its reader's rows are too few to share among threads"
     if all(_needs_no_rows(use) for use in uses):
         return None
     if not varying <= set(site.axes) or site.rows not in (None, varying):
@@ -249,9 +252,8 @@ def _reason_to_store_reduction(node: UOp, uses: Collection[Use], size: int, targ
     if site.innermost in varying and 2 * _size(node.src[0]) < points(site.axes):
         return "its reader would have to run down its columns"
     strip = 4 * target.vector_bytes // node.dtype.itemsize if site.innermost in varying else 1
-    if points(varying) < strip * target.cores and is_worth_sharing(
-        _size(node.src[0]), points(varying) // strip, target
-    ):
+    elements = max(_size(node.src[0]), points(site.axes))
+    if points(varying) < strip * target.cores and is_worth_sharing(elements, points(varying) // strip, target):
         return "its rows are too few to share among threads"
     return None
 

@@ -76,7 +76,7 @@ def blocks_wanted(node: UOp, kept: Sequence[UOp], reduced: Sequence[UOp], target
     share = max(points(inner.src[0].ranges) for inner in nodes_of(node, Ops.FOLD, Ops.SCAN)) // blocks
     if blocks >= 2 * target.cores or share < SERIAL_POINTS // 2:
         return 1
-    return min(-(-BLOCKS_PER_CORE * target.cores // blocks), share // (SERIAL_POINTS // 8), points(reduced) // 8)
+    return min(-(-BLOCKS_PER_CORE * target.cores // blocks), share // (SERIAL_POINTS // 8), points(reduced))
 
 
 def _shares_of_depth(node: UOp, axes: list[UOp], target: Target) -> int:

@@ -178,6 +178,17 @@ def test_many_reductions_share_their_shared_memory():
     assert emit_kernel(build_tiles(kernel, H100, VERIFY), "k", H100).scratch_bytes <= 4096
 
 
+@pytest.mark.parametrize(
+    "build",
+    [lambda x, y: ops.divide(x, ops.sum(y)), lambda x, y: ops.subtract(top := ops.max(x, axis=1), ops.sum(top))],
+    ids=["a small sum scales a large array", "a sum of long reductions"],
+)
+def test_one_result_does_not_leave_the_rest_to_one_block(build):
+    for kernel in kernels_of(function_of(build, (2000, 5000), (100,))):
+        if any(load.src[0].arg.size == 10**7 for load in kernel.loads):
+            assert build_tiles(kernel, H100, VERIFY).tasks >= H100.cores
+
+
 def test_all_pairs():
     def gravity(position, mass):
         offset = ops.subtract(ops.reshape(position, (1, -1, 3)), ops.reshape(position, (-1, 1, 3)))
