@@ -174,11 +174,6 @@ def _select(name: str, source: Shape, items: list[Any]) -> _Selection:
     return _Selection(tuple(shape), picks, starts)
 
 
-def _require_covered(name: str, mask: UOp, extents: Shape) -> None:
-    if mask.shape != extents:
-        raise IndexError(f"{name}: a mask of shape {mask.shape} does not match axes of extents {extents}")
-
-
 def _without_masks(name: str, x: UOp, items: list[Any], places: Sequence[UOp]) -> tuple[UOp, list[Any]]:
     """The axes under each mask, however many, become one, and the mask's true places index that."""
     shape: list[Index] = []
@@ -186,8 +181,8 @@ def _without_masks(name: str, x: UOp, items: list[Any], places: Sequence[UOp]) -
     for item in _with_every_axis(name, items, x.shape):
         if item is not None:
             extents = x.shape[axis : axis + (len(item.shape) if _is_mask(item) else 1)]
-            if _is_mask(item):
-                _require_covered(name, item, extents)
+            if _is_mask(item) and any(own not in (0, other) for own, other in zip(item.shape, extents, strict=True)):
+                raise IndexError(f"{name}: a mask of shape {item.shape} does not match axes of extents {extents}")
             shape.append(element_count(extents))
             axis += len(extents)
     if not places:
@@ -229,8 +224,8 @@ def _filled(x: UOp, items: list[Any], value: UOp) -> UOp | None:
     region = getitem(x, key)
     start = sum(item is None or isinstance(item, slice) for item in items[:place])
     end = start + len(mask.shape)
-    _require_covered("assignment", mask, region.shape[start:end])
-    if any(extent != 1 for extent in value.shape[: max(len(value.shape) - len(region.shape[end:]), 0)]):
+    varies = any(extent != 1 for extent in value.shape[: max(len(value.shape) - len(region.shape[end:]), 0)])
+    if varies or region.shape[start:end] != mask.shape:
         return None
     filling = nodes.operand(_assigned(value, region.shape[end:]), region.shape)
     return setitem(x, key, nodes.along(mask, region.shape, start).where(filling, region))

@@ -10,6 +10,7 @@ from dataclasses import replace
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import TRUE
 from jitgrad.ir.uop import sink
+from jitgrad.schedule.axes import Axes
 from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail
 from jitgrad.schedule.ranges import dense_offset, extent_of, load, nodes_of, ranges_over, store
 from jitgrad.schedule.splitting import spill
@@ -49,9 +50,10 @@ def _reads_before_copies(plan: Plan) -> Iterator[Step]:
     for place, step in enumerate(steps):
         if isinstance(step, Kernel) and (copy := _copied(step)):
             (old, new), scatter = copy, steps[place + 1] if place + 1 < len(steps) else None
-            if isinstance(scatter, Kernel) and scatter.writes == {new} and old in scatter.reads:
+            is_kept = old in plan.inputs and old not in pairs.values()
+            if isinstance(scatter, Kernel) and scatter.writes == {new} and old in scatter.reads and not is_kept:
                 memory, index, value, *rest = (written := scatter.body.src[0]).src
-                early, read = spill(value, [axis for axis in written.bound_ranges if axis in value.ranges], plan)
+                early, read = spill(value, [a for a in Axes(scatter).in_memory_order if a in value.ranges], plan)
                 reason = "it is read from the buffer that it is written to"
                 yield replace(Kernel.of(early, like=scatter, reason=reason), alone=True)
                 steps[place + 1] = replace(scatter, body=sink([written.replace(src=(memory, index, read, *rest))]))

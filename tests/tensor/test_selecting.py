@@ -12,7 +12,7 @@ ROWS, PLANE = np.array([True, False, True]), X[0] > 0
 KEYS = [
     X > 0, X > 9, ROWS, [True, False, True], (..., PLANE), (1, PLANE), (ROWS, slice(None), 2), (ROWS, [1, -1]),
     (ROWS, slice(None, None, -2), np.arange(5) < 2), (None, ROWS, None, ..., slice(1, 3)), True, False, (0, True),
-    (slice(None), np.array(True), [0, 3]), (0, ..., np.arange(5) > 1),
+    (slice(None), np.array(True), [0, 3]), (0, ..., np.arange(5) > 1), np.zeros(0, bool),
 ]  # fmt: skip
 
 
