@@ -135,7 +135,6 @@ class Ops(Enum):
     MANTISSA = auto()  # x scaled by a power of two to lie from 0.75 up to 1.5; 1 for a zero or inf, NaN below zero
     RSQRT_ESTIMATE = auto()  # float32; RSQRT within 2**-14 with its special values. A GPU's: 2 ulp, but no denormals
     EXP2_ESTIMATE = auto()  # float32; 2**x within 2 ulp, with denormals taken and given as zeros
-    RECIPROCAL_ESTIMATE = auto()  # float32; 1 / x within an ulp, with denormals taken and given as zeros
     LOOKUP = auto()  # (int32 index,), arg: a tuple of float32 values; arg[index % len(arg)]
 
 

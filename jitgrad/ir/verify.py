@@ -70,8 +70,7 @@ _UNIFORM: dict[Ops, _Form] = {
     **dict.fromkeys((Ops.SHL, Ops.SHR), _Form(2, _INTEGERS)),
     Ops.NOT: _Form(1, _BITS),
     Ops.FMA: _Form(3, _FLOATS),
-    **dict.fromkeys((Ops.EXPONENT, Ops.MANTISSA, Ops.RSQRT_ESTIMATE), _Form(1, _FLOATS)),
-    **dict.fromkeys((Ops.EXP2_ESTIMATE, Ops.RECIPROCAL_ESTIMATE), _Form(1, _FLOATS)),
+    **dict.fromkeys((Ops.EXPONENT, Ops.MANTISSA, Ops.RSQRT_ESTIMATE, Ops.EXP2_ESTIMATE), _Form(1, _FLOATS)),
 }
 """The elementwise operations whose sources and result all have one dtype."""
 

@@ -379,6 +379,5 @@ _TABLE: dict[Ops, _Row] = {
     Ops.MANTISSA: _avx512("mask.getmant", control="i32 15, "),  # from 3/4 to 3/2, positive, NaN for a negative
     Ops.RSQRT_ESTIMATE: _by_device(_avx512("rsqrt14", rounding=""), _nvptx("rsqrt.approx.ftz.f")),
     Ops.EXP2_ESTIMATE: _nvptx("ex2.approx.ftz.f32"),
-    Ops.RECIPROCAL_ESTIMATE: _nvptx("rcp.approx.ftz.f"),
     Ops.LOOKUP: _lookup,
 }

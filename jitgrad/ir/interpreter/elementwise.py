@@ -102,7 +102,6 @@ OF_OPERANDS: dict[Ops, Callable[..., Any]] = {
     Ops.MANTISSA: _mantissa,
     Ops.RSQRT_ESTIMATE: lambda x: 1 / np.sqrt(x),
     Ops.EXP2_ESTIMATE: lambda x: _flushed(np.exp2(widened(x))),
-    Ops.RECIPROCAL_ESTIMATE: lambda x: _flushed(1 / _flushed(x)),
 }
 """Functions of the operands alone. The result is then rounded to the node's dtype. Maths functions get float64."""
 
