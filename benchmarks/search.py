@@ -23,7 +23,10 @@ from jitgrad.settings import current_options
 from jitgrad.tensor.tracing import trace_function
 
 NAIVE = "naive_matmul"
-ROWS = (NAIVE, "softmax", "gravity", "nearest_centre", "large_matmul", "depthwise_3x3", "causal_attention", "mlp_step")
+ROWS = (
+    *(NAIVE, "softmax", "gravity", "nearest_centre", "large_matmul", "depthwise_3x3", "causal_attention"),
+    *("resnet18", "mlp_step", "transformer_step"),
+)
 NAIVE_SIDE = 300
 ROUNDS = 21
 ROUND_SECONDS = 0.02

@@ -68,6 +68,7 @@ def test_a_busy_machine_does_not_cost_a_long_kernel_its_threads():
 
 def test_clearly_faster_needs_a_margin_in_most_rounds():
     assert clearly_faster([0.9] * 8 + [5], [1] * 9)
+    assert not clearly_faster([0.9, 1.8, 0.9], [1, 2, 1])
     assert not clearly_faster([0.99] * 9, [1] * 9)
     assert not clearly_faster([0.9] * 5 + [1.1] * 4, [1] * 9)
 
