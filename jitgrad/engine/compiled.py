@@ -63,6 +63,8 @@ class Compiled:
                 statistics.functions_compiled += 1
         self.blueprint = blueprint
         self.kernels = tuple(blueprint.routine.calls())
+        extents = (node_of(n) for each in job.function.params + job.function.results for n in each.shape)
+        self._sizes = [node for node in toposort(extents) if node.op is Ops.SIZE]
         self._bindings: dict[tuple[tuple[str, int], ...], Executable] = {}
 
     def bind(self, sizes: Mapping[str, int] | None = None) -> Executable:
@@ -75,8 +77,8 @@ class Compiled:
 
     def _link(self, sizes: dict[str, int]) -> Executable:
         routine, function = self.blueprint.routine, self.job.function
-        for node in toposort(node_of(n) for each in function.params + function.results for n in each.shape):
-            if node.op is Ops.SIZE and not node.vmin <= sizes.get(node.arg.name, -1) <= node.vmax:
+        for node in self._sizes:
+            if not node.vmin <= sizes.get(node.arg.name, -1) <= node.vmax:
                 raise ValueError(
                     f"size {node.arg.name} must be from {node.vmin} to {node.vmax}, not {sizes.get(node.arg.name)}"
                 )

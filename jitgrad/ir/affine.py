@@ -8,8 +8,9 @@ a loaded index. Index arithmetic is exact, as no address comes near 64 bits.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
+from typing import Any
 
 from jitgrad.ir import dtypes
 from jitgrad.ir.bounds import product_bounds
@@ -376,6 +377,20 @@ def evaluate(index: Index, sizes: Mapping[str, int]) -> int:
     """The value of an extent, given the run-time sizes by name."""
     if isinstance(index, int):
         return index
-    value = substitute(index, {n: sizes[n.arg.name] for n in node_of(index).toposort() if n.op is Ops.SIZE})
-    assert isinstance(value, int), f"{index} depends on more than sizes"
-    return value
+    total = 0
+    for product, term in index.terms.items():
+        for atom in product:
+            if atom.op is Ops.SIZE:
+                term *= sizes[atom.arg.name]
+            else:
+                term *= _ON_SIZES[atom.op](*[evaluate(index_of(source), sizes) for source in atom.src])
+        total += term
+    return total
+
+
+_ON_SIZES: dict[Ops, Callable[[int, int], Any]] = {
+    Ops.IDIV: lambda a, b: divide(a, b)[0],
+    Ops.IMOD: lambda a, b: divide(a, b)[1],
+    Ops.MIN: min,
+    Ops.MAX: max,
+}

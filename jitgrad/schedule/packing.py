@@ -9,8 +9,8 @@ from dataclasses import replace
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import ceil_div, divide, index_of, node_of, nonnegative
 from jitgrad.schedule.loops import Place, Stage
-from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail, varies_by_block
-from jitgrad.schedule.ranges import extent_of, guard_loads, new_range, reindex
+from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail
+from jitgrad.schedule.ranges import extent_of, guard_loads, new_range, nodes_of, reindex
 from jitgrad.schedule.reshaping import renumber_ranges, simplify_ranges, unused_numbers
 from jitgrad.schedule.splitting import spill
 
@@ -69,9 +69,13 @@ def constant_buffers(plan: Plan) -> frozenset[UOp]:
             break
     for step in plan.steps:
         alone = all(writers[memory] == 1 for memory in step.writes) and step.writes.isdisjoint(changing)
-        if isinstance(step, Kernel) and alone and step.reads <= constant and not varies_by_block(step.body):
+        if isinstance(step, Kernel) and alone and step.reads <= constant and not _varies_by_size(step):
             constant |= step.writes
     return frozenset(constant)
+
+
+def _varies_by_size(kernel: Kernel) -> bool:
+    return not dict(kernel.given).keys() >= set(nodes_of(kernel.body, Ops.SIZE))
 
 
 def _gathers(kernel: Kernel) -> bool:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, starmap
-from operator import gt
+from operator import gt, length_hint
 from sys import getrefcount
 from typing import Any, TypeAlias
 
@@ -67,6 +67,9 @@ class _Program:
     """The numbers of the inputs that a program on the GPU takes from the CPU's memory."""
     fetched: tuple[int, ...] = ()
     """The numbers of its results that belong there."""
+    sizes: Mapping[str, int] | None = None
+    allowance: Iterator[bool] | None = None
+    """These two are those of size-generic code."""
 
 
 class _Plan:
@@ -86,7 +89,7 @@ class _Plan:
     def program(self, graph: Graph, setting: _Setting) -> _Program:
         references, scalars, may_overwrite, options = setting
         key = tuple(map(gt, references, self.limits)), self.variation.observe(scalars), may_overwrite, options
-        if (program := self.programs.get(key)) is None:
+        if (program := self.programs.get(key)) is None or (program.allowance and not length_hint(program.allowance)):
             if len(self.programs) >= _VARIANTS:
                 self.programs.clear()
             program = self.programs[key] = _compile(graph, *key)
@@ -95,6 +98,7 @@ class _Plan:
 
 
 _plan_for = lru_cache(maxsize=1024)(_Plan)
+_families = engine.Families()
 
 
 def missing_value() -> TracingError:
@@ -143,7 +147,7 @@ def compute(roots: Sequence[Term], may_overwrite: bool = True) -> None:
         plan = _plan_for(graph.structure)
         setting = [*map(getrefcount, terms + buffers)], graph.scalars, may_overwrite, current_options()
         recent, program = plan.recent
-        if setting != recent:
+        if setting != recent or (program.allowance and not next(program.allowance, False)):
             try:
                 program = plan.program(graph, setting)
             except BeingWritten:
@@ -160,7 +164,7 @@ def compute(roots: Sequence[Term], may_overwrite: bool = True) -> None:
         if program.varying:
             scalars, sizes = graph.bindings(program.varying)
             arguments += scalars
-            call = program.compiled.bind(sizes).call_and_check if sizes else call
+            call = program.compiled.bind(sizes | program.sizes).call_and_check if sizes else call
         for allocate in program.allocators:
             buffers.append(buffer := allocate())
             arguments.append(buffer.address)
@@ -189,13 +193,16 @@ def _compile(
     storing = plan_storing(layout, nodes, held, may_overwrite)
     if not storing.results:
         return _Program((), None, _nothing, (), storing.stores, ())
-    compiled = engine.compile_function(Function(params, storing.results), options, storing.updates, device=device)
-    executable = compiled.bind(graph.bindings(varying)[1])
+    code = _families.compile(Function(params, storing.results), options, storing.updates, frozenset(), device)
+    executable = code.compiled.bind({**graph.bindings(varying)[1], **code.sizes})
     spent = tuple((layout.inputs[number], number) for _, number in storing.updates)
     allocators = tuple(starmap(device_named(device).storage.allocator, executable.outputs))
     hosted = tuple(number for number, place in enumerate(layout.inputs) if is_away(layout.kinds[place], device))
     fetched = tuple({number for place, number in storing.stores if is_away(layout.kinds[place], device)} - {*hosted})
-    return _Program(varying, compiled, executable.call_and_check, allocators, storing.stores, spent, hosted, fetched)
+    call, stores = executable.call_and_check, storing.stores
+    return _Program(
+        varying, code.compiled, call, allocators, stores, spent, hosted, fetched, code.sizes, code.allowance
+    )
 
 
 def _nothing(*arguments: object) -> None:

@@ -95,7 +95,7 @@ def _totals(root: Term, gradient: Any, retain_graph: bool) -> dict[Handle, Tenso
     owners = {term: owner for term, owner in leaves if owner is not None and owner._is_leaf()}
     totals: dict[Handle, Term] = {}
     for point, part in _gradients(graph, seed, list(owners)).items():
-        if part.shape == (owner := owners[point]).shape:
+        if part.shape == (owner := owners[point])._term.shape:
             if owner not in totals and (old := owner._gradient()) is not None:
                 totals[owner] = term_of(old)
             part = placed(cast(part, owner.dtype), owner.device)

@@ -113,7 +113,7 @@ class Graph:
             if isinstance(scalar := scalars[number], UOp):
                 params.append(UOp(Ops.PARAM, CARRIERS[scalar.dtype][0], (), Param(len(params), ())))
                 scalars[number] = params[-1].cast(scalar.dtype)
-            else:
+            elif isinstance(scalar, int):
                 scalars[number] = f"start{number}"
         nodes = self.nodes(inputs, scalars)
         return tuple(params), nodes if self.layout.device == CPU else self._apart(nodes, inputs)
@@ -134,7 +134,7 @@ class Graph:
         for number in varying:
             if isinstance(scalar := self.scalars[number], UOp):
                 arguments.append(CARRIERS[scalar.dtype][1](scalar.arg))
-            else:
+            elif isinstance(scalar, int):
                 sizes[f"start{number}"] = scalar
         return arguments, sizes
 

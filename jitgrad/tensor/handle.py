@@ -50,7 +50,9 @@ class Handle:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._term.kind.shape
+        if (scope := current_mode().scope) is None or scope.ledger is None or scope.ledger.extents is None:
+            return self._term.kind.shape
+        return scope.ledger.shape(self._local()._term.kind.shape)
 
     @property
     def dtype(self) -> DType:

@@ -21,7 +21,7 @@ from jitgrad.tensor.handle import Handle, wrap
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.operations import Result, results_of
 from jitgrad.tensor.placement import free_device, settle
-from jitgrad.tensor.scalars import RuntimeScalar, default_dtype, derive, pin, scalar_term, weak_kind
+from jitgrad.tensor.scalars import RuntimeScalar, default_dtype, derive, pin, scalar_term, symbolic, weak_kind
 from jitgrad.tensor.terms import Kind, Step, Term
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def _operand(value: Any) -> Any:
 def _setting(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map(_setting, value))
-    return term_of(value) if isinstance(value, Handle) else pin(value)
+    return term_of(value) if isinstance(value, Handle) else symbolic(value)
 
 
 def _plain(value: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitgrad.ir import DType, Ops, UOp
+from jitgrad.ir.affine import Affine
 from jitgrad.ir.uop import Origin, sink
 from jitgrad.runtime.storage import Storage
 from jitgrad.tensor.graphs import param
@@ -20,7 +21,7 @@ from jitgrad.tensor.templates import pick, template_of
 from jitgrad.tensor.terms import Kind, Role, Step, Term, kind_of, new_term, stored
 
 _CONSTANT_LINES = 16  # enough for a range that has been shifted, scaled and given axes
-_IMMUTABLE = {int, bool, str, type(None), type(...), DType, type, range, UOp}
+_IMMUTABLE = {int, bool, str, type(None), type(...), DType, type, range, UOp, Affine}
 
 
 class Result(NamedTuple):

@@ -12,15 +12,18 @@ from typing import Any
 import numpy as np
 
 from jitgrad.ir import DType, dtypes
+from jitgrad.ir.affine import evaluate
+from jitgrad.ir.payloads import Index, Shape
 from jitgrad.tensor.graphs import CARRIERS
 from jitgrad.tensor.handle import Handle, wrap
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.operations import cast
 from jitgrad.tensor.scopes import Scope
-from jitgrad.tensor.terms import Term, copied, stand_in
+from jitgrad.tensor.terms import Kind, Term, copied, kind_of, stand_in
 
 NUMBERS = (int, float, np.integer, np.floating)
 _VALUES = (bool, int, complex, str, bytes, range, slice, frozenset, np.dtype, np.integer, np.bool_)
+_ON_EXTENTS, _DIVISIONS = (operator.add, operator.sub, operator.mul, operator.neg), (operator.floordiv, operator.mod)
 
 
 def is_number(value: object) -> bool:
@@ -41,12 +44,33 @@ def same(first: Any, second: Any) -> bool:
     return issubclass(type(first), _VALUES) and bool(first == second)
 
 
+class Extents(dict[Index, int]):
+    """The values of run-time extents in one call."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, int] = {}
+
+    def __missing__(self, extent: Index) -> int:
+        value = self[extent] = evaluate(extent, self.sizes)
+        return value
+
+    def shape(self, shape: Shape) -> tuple[int, ...]:
+        return tuple([evaluate(extent, self.sizes) for extent in shape])
+
+    def kind(self, kind: Kind) -> Kind:
+        return kind_of(kind.dtype, self.shape(kind.shape), kind.device, kind.role)
+
+
 class Ledger:
     """The arithmetic that one trace did on run-time scalars, and the outcomes that its graph rests on."""
 
     scope: Scope
 
-    def __init__(self) -> None:
+    def __init__(self, extents: Extents | None) -> None:
+        self.extents = extents
+        """None unless the trace has dynamic axes."""
+        self.symbols: dict[int, Index | None] = {}
+        """By `id`, the scalars that are run-time extents, and with None those that are integer formulas of them."""
         self.steps: dict[tuple[Any, ...], RuntimeScalar] = {}
         """In the order in which they were computed."""
         self.pinned: dict[int, RuntimeScalar] = {}
@@ -63,8 +87,17 @@ class Ledger:
     def derive(self, function: Callable[..., Any], *operands: Any) -> RuntimeScalar:
         key = (function, *[(type(each), repr(each)) if is_number(each) else id(each) for each in operands])
         if key not in self.steps:
-            self.steps[key] = RuntimeScalar(function(*map(concrete, operands)), self, function, operands)
+            step = self.steps[key] = RuntimeScalar(function(*map(concrete, operands)), self, function, operands)
+            keeps_whole = function in _ON_EXTENTS or (function in _DIVISIONS and concrete(operands[1]) > 0)
+            if keeps_whole and type(step._value) is int and any(id(each) in self.symbols for each in operands):
+                self.symbols[id(step)] = None
         return self.steps[key]
+
+    def shape(self, shape: Shape) -> tuple[Any, ...]:
+        """A shape as the traced code sees it, with run-time scalars for run-time extents."""
+        seen = tuple(n if isinstance(n, int) else self.derive(operator.getitem, self.extents, n) for n in shape)
+        self.symbols |= {id(scalar): n for scalar, n in zip(seen, shape, strict=True) if not isinstance(n, int)}
+        return seen
 
 
 def concrete(value: Any) -> Any:
@@ -83,7 +116,9 @@ def pin(value: Any) -> Any:
 
 def symbolic(value: Any) -> Any:
     """Like `pin`, but a number that stands for a run-time extent gives that."""
-    return pin(value)
+    if type(value) is not RuntimeScalar or (ledger := _active_ledger()) is None or id(value) not in ledger.symbols:
+        return pin(value)
+    return ledger.symbols[id(value)] or value._function(*map(symbolic, value._operands))  # type: ignore[misc]
 
 
 def derive(function: Callable[..., Any], *operands: Any) -> RuntimeScalar:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jitgrad.tensor.handle import UNREAD, Handle, wrap
 from jitgrad.tensor.mode import current_mode
@@ -65,10 +65,11 @@ class Scope:
         self.spent: set[Term] = set()
         """The terms that `backward` has freed."""
 
-    def view(self, tensor: Handle) -> Handle:
+    def view(self, tensor: Handle, shape: Any = None) -> Handle:
+        """The first call may give it a `shape` with run-time extents."""
         if (view := self.views.get(id(tensor))) is None:
             kind = self._outer(tensor)._term.kind
-            value = stand_in(kind.dtype, kind.shape, kind.device)
+            value = stand_in(kind.dtype, shape or kind.shape, kind.device)
             local = wrap(value, self)
             if kind.tracked:
                 local._term = marked(value, Leaf(local) if kind.role is Role.LEAF else BOUNDARY, kind.role)

@@ -17,6 +17,7 @@ from jitgrad.errors import TracingError
 from jitgrad.ir import dtypes
 from jitgrad.ir.payloads import Function
 from jitgrad.settings import Options, current_options
+from jitgrad.tensor.capture.axes import DynamicAxes, Sizes
 from jitgrad.tensor.capture.entry import Draft, Entry
 from jitgrad.tensor.capture.experience import Experience
 from jitgrad.tensor.capture.source import MISS
@@ -41,10 +42,10 @@ def _always_miss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 class _Cache:
-    __slots__ = ("__weakref__", "changes", "entries", "experience", "function", "locks", "recent", "traces")
+    __slots__ = ("__weakref__", "axes", "changes", "entries", "experience", "function", "locks", "recent", "traces")
 
-    def __init__(self, function: Callable[..., Any], changes: dict[str, Any]) -> None:
-        self.function, self.changes = function, changes
+    def __init__(self, function: Callable[..., Any], axes: DynamicAxes | None, changes: dict[str, Any]) -> None:
+        self.function, self.axes, self.changes = function, axes, changes
         self.entries: tuple[Entry, ...] = ()
         self.recent: Entry = _always_miss
         self.experience = Experience()
@@ -83,7 +84,26 @@ class _Cache:
         return self.function(*args, **kwargs)
 
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
-        traced, outdated = trace(self.function, args, kwargs, self.experience)
+        sizes = self.sizes(args, kwargs)
+        try:
+            return self.trace_with(args, kwargs, sizes)
+        except (ValueError, IndexError) as error:
+            if not sizes.arguments:
+                raise
+            reason = str(error)
+        entry = self.trace_with(args, kwargs, Sizes())
+        warnings.warn(
+            f"jit: {_name(self.function)} needs the sizes of its dynamic axes, and is traced for each ({reason})",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+        return entry
+
+    def sizes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sizes:
+        return self.axes.of_call(args, kwargs) if self.axes else Sizes()
+
+    def trace_with(self, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes) -> Entry:
+        traced, outdated = trace(self.function, args, kwargs, self.experience, sizes)
         try:
             options = current_options().changed(**self.changes)
             entry = Draft(traced).finish(options, functools.partial(_give_up, ref(self)))
@@ -98,17 +118,17 @@ class _Cache:
                 f"jit: {_name(self.function)} calls next() on an iterator from outside, which advances only when the "
                 "function is traced. Call next() outside, and pass the item as an argument",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
         if outdated:
             self.clear()
         self.traces += 1
         if self.traces == _SUSPICIOUS_TRACES:
             warnings.warn(
-                f"jit has traced {_name(self.function)} {self.traces} times. A new shape, object or string traces "
-                "again, and so does a changing number that Python itself uses, as in range(n) or float(t)",
+                f"jit has traced {_name(self.function)} {self.traces} times. A new object or string traces again, "
+                "as do a new shape without dynamic_axes and a changing number that Python itself uses, as in range(n)",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
         return entry
 
@@ -138,22 +158,24 @@ def _name(function: Callable[..., Any]) -> str:
 
 
 @overload
-def jit(function: Callable[..., Result], /, **options: Any) -> Callable[..., Result]: ...
+def jit(function: Callable[..., Result], /, *, dynamic_axes: Any = None, **options: Any) -> Callable[..., Result]: ...
 @overload
-def jit(**options: Any) -> Callable[[Callable[..., Result]], Callable[..., Result]]: ...
-def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Callable[..., Any]:
+def jit(*, dynamic_axes: Any = None, **options: Any) -> Callable[[Callable[..., Result]], Callable[..., Result]]: ...
+def jit(
+    function: Callable[..., Any] | None = None, /, *, dynamic_axes: Any = None, **options: Any
+) -> Callable[..., Any]:
     """Compile a function of tensors into one native call that returns, and does to tensors, what the function would.
 
-    Keywords are those of `options`: `@jit(threads=1)`.
+    `dynamic_axes={"x": {0: "batch"}}` traces once for every size of those axes. Other keywords are those of `options`.
     """
     Options().changed(**options)
     if "device" in options:
         raise TypeError("jit: a function runs where its tensors lie; move them, or call it under options(device=...)")
     if function is None:
-        return functools.partial(jit, **options)
+        return functools.partial(jit, dynamic_axes=dynamic_axes, **options)
     if not callable(function):
         raise TypeError(f"jit: expected a function, got {type(function).__name__}")
-    cache = _Cache(function, options)
+    cache = _Cache(function, None if dynamic_axes is None else DynamicAxes(function, dynamic_axes), options)
 
     @functools.wraps(function, updated=())
     def jitted(*args: Any, **kwargs: Any) -> Any:
@@ -168,10 +190,10 @@ def trace_function(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Function, tuple[tuple[int, int], ...], frozenset[int]]:
     """The function, updates and constants that `jit` would compile for this call. No state is left changed."""
-    experience = Experience()
+    experience, sizes = Experience(), Sizes()
     if isinstance(function, FunctionType) and function in _caches and (cache := _caches[function]()) is not None:
-        function, experience = cache.function, cache.experience.borrowed()
-    traced, _ = trace(function, tuple(args), dict(kwargs), experience)
+        function, experience, sizes = cache.function, cache.experience.borrowed(), cache.sizes(args, kwargs)
+    traced, _ = trace(function, tuple(args), dict(kwargs), experience, sizes)
     try:
         draft = Draft(traced)
     finally:

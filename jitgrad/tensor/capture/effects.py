@@ -6,12 +6,15 @@ import copy
 import gc
 import math
 from collections.abc import Iterator
+from functools import partial
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from jitgrad.errors import TracingError
+from jitgrad.ir.extents import with_sizes
+from jitgrad.ir.payloads import Function
 from jitgrad.tensor.capture import access as ways
 from jitgrad.tensor.capture.access import MISSING
 from jitgrad.tensor.capture.guards import Guards
@@ -22,7 +25,7 @@ from jitgrad.tensor.graphs import Graph
 from jitgrad.tensor.handle import Handle
 from jitgrad.tensor.operations import Bundle
 from jitgrad.tensor.placement import CPU, kind_on
-from jitgrad.tensor.scalars import RuntimeScalar, concrete
+from jitgrad.tensor.scalars import Extents, RuntimeScalar, concrete
 from jitgrad.tensor.scopes import View
 from jitgrad.tensor.terms import (
     MEGABYTE_BITS,
@@ -189,9 +192,12 @@ class Effects:
         return self._new_term(kind_on(kind, kind.device or CPU), step, operands, self.outputs[value])
 
     def _new_term(self, kind: Kind, step: str, operands: str, buffer: str) -> str:
-        source = self.source
-        term, weight = source.let(source.call(Term)), math.prod(kind.shape) * kind.dtype.itemsize >> MEGABYTE_BITS
-        source.line(f"{term}.kind = {source.constant(kind)}; {term}.step = {step}; {term}.operands = {operands}")
+        source, sized = self.source, self.guards.sized
+        term = source.let(source.call(Term))
+        weight = sized(lambda extents: math.prod(extents.shape(kind.shape)) * kind.dtype.itemsize >> MEGABYTE_BITS)
+        source.line(
+            f"{term}.kind = {sized(lambda extents: extents.kind(kind))}; {term}.step = {step}; {term}.operands = {operands}"
+        )
         source.line(f"{term}.buffer = {buffer}; {term}.weight = {weight}")
         return term
 
@@ -214,11 +220,13 @@ class Effects:
         graph = Graph(roots, lambda term: term in ends or (term.buffer is not None and not term.kind.derived))
         nodes = graph.nodes(params := graph.params(), tracking=True)
         devices = [term.kind.device for term in roots]
-        bundle = Bundle.of(nodes[: len(roots)], {nodes[place]: place for place in params}, True, devices)
+        history = Function(tuple(nodes[place] for place in params), tuple(nodes[: len(roots)]))
+        bundle = _bundle(history, list(params), devices)
         kind, step, used = bundle.whole
         self.kept = {unmarked(graph.terms[place]) for place in used}
         operands = listed(self._operand(graph.terms[place], leaves) for place in used)
-        whole = self._new_term(kind, self.source.constant(step), f"({operands})", "None")
+        sized = self.guards.sized(partial(_sized_step, step, history, list(params), devices))
+        whole = self._new_term(kind, sized, f"({operands})", "None")
         return {term: (part, whole) for term, (_, part) in zip(roots, bundle.parts, strict=True)}
 
     def _operand(self, term: Term, leaves: set[Term]) -> str:
@@ -228,5 +236,14 @@ class Effects:
         if term in leaves:
             return self._build_term(term)
         if term in self.inputs:  # a scalar, or an array that the caller may refill
-            return source.call(copied, self.inputs[term], source.constant(term.kind.dtype), source.constant(term.shape))
+            shape = self.guards.sized(lambda extents: extents.shape(term.shape))
+            return source.call(copied, self.inputs[term], source.constant(term.kind.dtype), shape)
         return source.constant(detached(term))
+
+
+def _bundle(history: Function, places: list[int], devices: list[str | None]) -> Bundle:
+    return Bundle.of(history.results, dict(zip(history.params, places, strict=True)), True, devices)
+
+
+def _sized_step(step: Step, history: Function, places: list[int], devices: list[str | None], extents: Extents) -> Step:
+    return _bundle(with_sizes(history, extents.sizes), places, devices).whole.step if extents.sizes else step

@@ -5,14 +5,15 @@ from __future__ import annotations
 import ctypes
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from sys import getrefcount
 from threading import get_ident
 from typing import Any
 
 from jitgrad import engine
 from jitgrad.engine.devices import device_named
-from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.payloads import Function
+from jitgrad.ir import DType, Ops, UOp, dtypes
+from jitgrad.ir.payloads import Function, Shape
 from jitgrad.runtime.storage import Storage
 from jitgrad.settings import Options, current_options
 from jitgrad.tensor import generator, writing
@@ -25,6 +26,7 @@ from jitgrad.tensor.graphs import Graph
 from jitgrad.tensor.handle import Handle, reforms
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.placement import CPU, copy_to, is_away
+from jitgrad.tensor.scalars import Extents
 from jitgrad.tensor.scopes import View
 from jitgrad.tensor.terms import Term, unmarked
 
@@ -67,6 +69,10 @@ class Prepared:
         current = self.current = (*buffers, memory)
         self.calls = 0
         return current
+
+
+def _allocator(storage: type[Storage], dtype: DType, shape: Shape, extents: Extents) -> Callable[[], Storage]:
+    return storage.allocator(dtype, extents.shape(shape))
 
 
 class Draft:
@@ -134,20 +140,25 @@ class Draft:
         scalars, sizes = self.graph.bindings(self.varying)
         arguments += map(source.constant, scalars)
         updated = {result: self.views[self.params[param]] for result, param in self.updates}
+        settings = options, self.updates, self.constants, self.device.name
+        code = self.trace.experience.families.compile(self.function, *settings) if self.results else None
+        if code and code.allowance:
+            source.miss_if(f"not next({source.constant(code.allowance)}, False)")
         self._take_draws()
         for term in self.passed:
             source.line(f"{effects.outputs[term]} = {self.inputs.get(term) or source.constant(term.buffer)}")
-        if self.results:
-            compiled = engine.compile_function(self.function, options, self.updates, self.constants, self.device.name)
-            executable, allocator = compiled.bind(sizes), self.device.storage.allocator
+        if code:
+            compiled, storage, sized = code.compiled, self.device.storage, self.guards.sized
+            sizes |= code.sizes
+            executable = compiled.bind(sizes | self.trace.sizes.extents.sizes)
             last = [self._prepare(executable, arguments, give_up)] if executable.prepared_bytes else []
-            fresh = iter(executable.outputs)
             outputs = [" = ".join(variables) for variables in self.results.values()]
-            for number, variables in enumerate(self.results.values()):
+            for number, (node, variables) in enumerate(self.results.items()):
                 if number not in updated:
-                    source.line(f"{outputs[number]} = {source.call(allocator(*next(fresh)))}")
+                    source.line(f"{outputs[number]} = {sized(partial(_allocator, storage, node.dtype, node.shape))}()")
                     arguments.append(f"{variables[0]}.address")
-            self._call(source.call(executable.call, *arguments, *last), list(updated.values()))
+            call = sized(lambda extents: compiled.bind(sizes | extents.sizes).call)
+            self._call(f"{call}({listed(arguments + last)})", list(updated.values()))
             for number, view in updated.items():
                 source.line(f"{outputs[number]} = {self.inputs[view.stand_in]}")
             for output, (node, variables) in zip(outputs, self.results.items(), strict=True):

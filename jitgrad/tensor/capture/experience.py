@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
+from jitgrad.engine import Families
 from jitgrad.tensor.capture.state import State, is_atom
 from jitgrad.tensor.graphs import Variation
 from jitgrad.tensor.handle import Handle
@@ -27,6 +28,7 @@ class Experience:
         """By `id`, the tensors that change too often to be worth preparing."""
         self.variation = lru_cache(maxsize=_STRUCTURES)(lambda _structure: Variation())
         """For each structure of graph, which constants have changed from trace to trace."""
+        self.families = Families()
         self._last: dict[int, tuple[Any, int | None]] = {}
         """What each site held: a plain value, or else the `id` of an object."""
         self._checksums: dict[int, int] = {}

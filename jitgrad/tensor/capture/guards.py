@@ -7,7 +7,7 @@ by its form, so that any other of that form will do. Arguments that are data are
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import is_
 from typing import Any
 
@@ -15,12 +15,13 @@ import numpy as np
 
 from jitgrad.tensor.capture import access as ways
 from jitgrad.tensor.capture.access import MISSING
+from jitgrad.tensor.capture.axes import Bindings
 from jitgrad.tensor.capture.source import Source, listed
 from jitgrad.tensor.capture.state import Found, Holder, holds, is_atom, is_data
 from jitgrad.tensor.capture.trace import Trace, ancestors
 from jitgrad.tensor.eager import buffers_of
 from jitgrad.tensor.handle import UNREAD, Handle
-from jitgrad.tensor.scalars import same
+from jitgrad.tensor.scalars import Extents, same
 from jitgrad.tensor.terms import Term
 
 _BULK = 24  # items, from which one call that loops in C is quicker than a line for each
@@ -37,20 +38,44 @@ class Guards:
         self._matched: list[Any] = []
         self._settings = trace.ledger.settings
         self._held = self._find_held()
+        self._bindings: Bindings | None = None
+        self._binding = ""
 
         # A key or attribute that has gone, or arithmetic that now fails, is a miss: the new trace raises the error.
-        source.line("try:")
-        source.indent = "    "
-        self._guard_state()
-        self._guard_scalars()
-        source.indent = ""
-        source.line("except Exception: return MISS")
+        with source.missing_on_errors():
+            self._guard_state()
+        self._guard_sizes()
+        with source.missing_on_errors():
+            self._guard_scalars()
         self._guard_gradients()
         self._guard_aliasing()
         self._guard_tensors()
 
     def is_held(self, value: object) -> bool:
         return id(value) not in self.source.variables
+
+    def sized(self, make: Callable[[Extents], object]) -> str:
+        """An expression for something that depends on the call's run-time sizes. It is made once for each."""
+        if self._bindings is None:
+            return self.source.constant(make(Extents()))
+        self._bindings.makers.append(make)
+        return f"{self._binding}[{len(self._bindings.makers)}]"
+
+    def _guard_sizes(self) -> None:
+        source, trace = self.source, self.trace
+        patterns: dict[str, Any] = {}
+        for term in trace.arrays.values():
+            if term in self.inputs and _is_dynamic(term.shape):
+                patterns[f"{self.inputs[term]}.shape"] = term.shape
+        for view in trace.scope.views.values():
+            if _is_dynamic(view.start.shape):
+                self.terms[view.start] = source.let(f"{source.name(view.original)}._term")
+                patterns[f"{self.terms[view.start]}.kind"] = view.start.kind
+        if patterns:
+            self._bindings = Bindings(list(patterns.values()), trace.sizes.names)
+            self._binding = source.let(f"{source.constant(self._bindings)}[{listed(patterns)}]")
+            source.miss_if(f"not {self._binding}")
+            source.variables[id(trace.sizes.extents)] = f"{self._binding}[0]"
 
     def _slots(self, holder: Holder) -> dict[Any, Any]:
         """The places of a holder that the trace rests on, with what they held."""
@@ -143,7 +168,7 @@ class Guards:
             variable = source.variables[id(scalar)] = source.let(read)
             source.miss_if(f"type({variable}) is not {source.constant(type(value))}")
         elif (term := trace.arrays.get((holder, key))) is not None:
-            self.inputs[term] = self._guard_array(value, source.let(read))
+            self.inputs[term] = self._guard_array(value, term, source.let(read))
         elif is_atom(value):
             self._guard_value(read, value)
         elif id(value) in self._held or id(value) in source.variables or id(value) not in trace.state.found:
@@ -163,10 +188,11 @@ class Guards:
         else:
             self.source.miss_if(f"{read} is not {expected} and not {self.source.call(same, read, expected)}")
 
-    def _guard_array(self, array: np.ndarray[Any, Any], variable: str) -> str:
+    def _guard_array(self, array: np.ndarray[Any, Any], term: Term, variable: str) -> str:
         source = self.source
         kind, shape, dtype = map(source.constant, (type(array), array.shape, array.dtype))
-        source.miss_if(f"type({variable}) is not {kind} or {variable}.shape != {shape} or {variable}.dtype != {dtype}")
+        reshaped = "" if _is_dynamic(term.shape) else f" or {variable}.shape != {shape}"
+        source.miss_if(f"type({variable}) is not {kind}{reshaped} or {variable}.dtype != {dtype}")
         tidied = source.call(np.array, variable, source.constant(array.dtype.newbyteorder("=")), "order='C'")
         flags = source.let(f"{variable}.flags")
         untidy = f"not ({flags}.c_contiguous and {flags}.aligned)" if array.dtype.isnative else "True"
@@ -230,12 +256,17 @@ class Guards:
                     f"{name}.shape != {shape} or {name}.dtype is not {dtype} or {name}.device != {tensor.device!r}"
                 )
         for view in views.values():
-            term = self.terms[view.start] = source.let(f"{source.name(view.original)}._term")
-            source.miss_if(f"{term}.kind is not {source.constant(view.start.kind)}")
+            if (term := self.terms.get(view.start)) is None:
+                term = self.terms[view.start] = source.let(f"{source.name(view.original)}._term")
+                source.miss_if(f"{term}.kind is not {source.constant(view.start.kind)}")
             self.inputs[view.stand_in] = source.let(f"{term}.buffer")
         if buffers := [self.inputs[view.stand_in] for view in views.values()]:
             pending = " or ".join(f"{buffer} is None" for buffer in buffers)
             source.line(f"if {pending}: {listed(buffers)}= {source.call(buffers_of, *self.terms.values())}")
+
+
+def _is_dynamic(shape: Iterable[object]) -> bool:
+    return not all(isinstance(extent, int) for extent in shape)
 
 
 def _same_items(items: Iterable[Any], expected: Sequence[Any]) -> bool:

@@ -19,7 +19,6 @@ class Source:
         """By `id`, the objects of the trace whose counterparts in a call are in variables."""
         self._constants: dict[int, str] = {}
         self._numbers = itertools.count()
-        self.indent = ""
 
     def constant(self, value: object) -> str:
         if id(value) not in self._constants:
@@ -35,7 +34,7 @@ class Source:
         return f"v{next(self._numbers)}"
 
     def line(self, text: str) -> None:
-        self.lines.append(self.indent + text)
+        self.lines.append(text)
 
     @contextmanager
     def diverted(self, lines: list[str] | None = None) -> Iterator[list[str]]:
@@ -43,6 +42,13 @@ class Source:
         usual, self.lines = self.lines, [] if lines is None else lines
         yield self.lines
         self.lines = usual
+
+    @contextmanager
+    def missing_on_errors(self) -> Iterator[None]:
+        with self.diverted() as lines:
+            yield
+        if lines:
+            self.lines += ["try:", *(f"    {line}" for line in lines), "except Exception: return MISS"]
 
     def let(self, expression: str) -> str:
         variable = self.fresh()

@@ -11,6 +11,7 @@ import numpy as np
 from jitgrad.ir import dtypes
 from jitgrad.tensor.capture import access as ways
 from jitgrad.tensor.capture.access import MISSING
+from jitgrad.tensor.capture.axes import Sizes
 from jitgrad.tensor.capture.experience import Experience
 from jitgrad.tensor.capture.state import Holder, State, holds, is_atom
 from jitgrad.tensor.capture.usage import Author
@@ -31,9 +32,9 @@ class Trace:
     """A change to Python state is *replayed* at each call, unless it only keeps a record: a counter that nothing
     depends on, or a log without tensors. That is a *side effect*, which happens once and is not guarded."""
 
-    def __init__(self, state: State, experience: Experience) -> None:
-        self.state, self.experience = state, experience
-        self.ledger = Ledger()
+    def __init__(self, state: State, experience: Experience, sizes: Sizes) -> None:
+        self.state, self.experience, self.sizes = state, experience, sizes
+        self.ledger = Ledger(sizes.extents if sizes.arguments else None)
         self.key, self.counter = stand_in(dtypes.uint64, ()), stand_in(dtypes.uint64, ())
         self.scope = self.ledger.scope = Scope(self.ledger, Draws(self.key, self.counter))
         self.scalars: dict[tuple[Holder, Any], RuntimeScalar] = {}
@@ -124,12 +125,16 @@ class Trace:
         return ways.is_record(value) or self.state.author(kind) is not Author.LIBRARY
 
     def _plant(self) -> None:
+        for argument, shape in self.sizes.arguments.values():
+            if isinstance(argument, Handle):
+                self.scope.view(argument, shape)
         for holder, key, value in list(self.state.slots()):
             planted: Any
             if is_number(value) and holder.site(key) in self.experience.volatile and holder.guarded:
                 planted = self.scalars[holder, key] = self.ledger.derive(holder.access.get, holder.found.value, key)
             elif holder.found.argument and isinstance(value, np.ndarray) and value.dtype.name in dtypes.BY_NAME:
-                term = self.arrays[holder, key] = stand_in(dtypes.BY_NAME[value.dtype.name], value.shape)
+                extents: Any = self.sizes.arguments.get(id(value), (value, value.shape))[1]
+                term = self.arrays[holder, key] = stand_in(dtypes.BY_NAME[value.dtype.name], extents)
                 planted = wrap(term if (device := default_device()) == CPU else placed(term, device), self.scope)
             else:
                 continue
@@ -200,14 +205,14 @@ def ancestors(values: Iterable[Any]) -> dict[int, RuntimeScalar]:
 
 
 def trace(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], experience: Experience
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], experience: Experience, sizes: Sizes
 ) -> tuple[Trace, bool]:
     """The trace, and whether the state has been replaced since the last one."""
     outdated = False
     while True:
         state = State(function, args, kwargs)
         outdated |= experience.compare(state)
-        attempt = Trace(state, experience)
+        attempt = Trace(state, experience, sizes)
         complete = False
         try:
             complete = attempt.run()
