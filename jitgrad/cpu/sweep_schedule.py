@@ -19,6 +19,7 @@ from jitgrad.schedule.cost import HEAVY, OP_COSTS
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
 from jitgrad.schedule.ranges import extent_of, is_tiny, points, stride_of
 from jitgrad.tile.builder import CACHE_LINE
+from jitgrad.tile.sweeps import RUN_LENGTH
 
 MAX_UNROLLED = 49
 """Points of a window that are summed with no loop: 7 by 7."""
@@ -55,11 +56,21 @@ class SweepPlanner:
         fixed = {*self.axes.in_order, *self.axes.around_order, *self.axes.deciding}
         costs = {axis: self.costs.total(axis, {}) for axis in reversed(self.order) if axis not in fixed}
         scalar, nests = self.costs.total(None, {}), set(self.scopes.values())
-        chosen: list[UOp] = []
-        for axis in sorted((axis for axis in costs if costs[axis] < scalar), key=lambda axis: costs[axis]):
-            if not any(axis in nest and other in nest for nest in nests for other in chosen):
-                chosen.append(axis)
-        return chosen
+        helpful = sorted((axis for axis in costs if costs[axis] < scalar), key=lambda axis: costs[axis])
+
+        def together(axes: Iterable[UOp]) -> list[UOp]:
+            chosen: list[UOp] = []
+            for axis in axes:
+                if not any(axis in nest and other in nest for nest in nests for other in chosen):
+                    chosen.append(axis)
+            return chosen
+
+        def total(axes: list[UOp]) -> float:
+            return scalar - sum(scalar - costs[axis] for axis in axes)
+
+        # An axis of the rows helps every sweep a little, and shuts out those that would each help one a lot.
+        best, within = together(helpful), together(axis for axis in helpful if axis not in self.axes.rows)
+        return within if 2 * total(within) < total(best) else best
 
     # The rows of the register tile.
 
@@ -85,7 +96,12 @@ class SweepPlanner:
             return {sliding[-1]: min(SHARING_ROWS, points(sliding[-1:]))} | dict(reversed(whole.items()))
         sharing = [axis for axis in candidates if self._shares_loads(axis)][-2:]
         most = SHARING_ROWS if len(sharing) < 2 or self.target.vector_registers > 16 else SHARING_ROWS - 1
-        return whole or {axis: min(most, points([axis])) for axis in sharing}
+        if whole or sharing:
+            return whole or {axis: min(most, points([axis])) for axis in sharing}
+        # The outer of two nested reductions, as over the centres in a search for the nearest. Each row has its sums.
+        short = [node for node in self.kernel.folds if points(node.bound_ranges) <= RUN_LENGTH]
+        outer = (axis for axis in self.free if any(axis in node.ranges for node in short))
+        return {axis: 3 for axis in outer if axis in self.axes.reduced and self._shares_loads(axis)}
 
     def _unrolls(self, axis: UOp) -> bool:
         folds = [node for node in self.kernel.folds if axis in node.bound_ranges]
@@ -116,7 +132,9 @@ class SweepPlanner:
 
     def _vectors_per_tile(self, axis: UOp) -> int:
         """Several vectors at once hide latency, as long as they fit the registers and the code stays short."""
-        held = {other: count for other, count in self.rows.items() if other in self.axes.stored}
+        held = {
+            other: count for other, count in self.rows.items() if other in self.axes.stored or count != extent_of(other)
+        }
         if axis in self.axes.scanned or any(count >= 8 for count in self.rows.values()) or any(map(self._slides, held)):
             return 1
         weight = sum(OP_COSTS.get(node.op, 1) for node in self.scopes if axis in node.ranges)
