@@ -176,3 +176,8 @@ def test_a_convolution_keeps_its_channels_last_for_the_next():
     plan = planned(build, randn(1, 8, 20, 20), randn(32, 8, 5, 5), randn(32, 32, 5, 5), constants=[1, 2])
     first, _ = (step for step in plan.steps if step.schedule.contract)
     assert not any(stage.across for stage in first.schedule.stages)
+
+
+def test_each_sweep_of_a_group_norm_has_its_own_vector_axis():
+    (kernel,) = planned(lambda x, w: ops.group_norm(x, 2, w, w), randn(16, 8, 16, 16), randn(8)).steps
+    assert len(kernel.schedule.axes(Kind.VECTOR)) == 2
