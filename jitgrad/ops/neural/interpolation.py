@@ -38,7 +38,8 @@ def _nearest(x: UOp, axis: int, count: int, step: float, offset: float) -> UOp:
 
 
 def _linear(x: UOp, axis: int, places: UOp) -> UOp:
-    first = _below(places, x.shape[axis])
+    """Whole rows of `x` are blended from memory, or else each would repeat the gathers along the axes after them."""
+    x, first = nodes.stored(x) if axis < len(x.shape) - 1 else x, _below(places, x.shape[axis])
     before, after = nodes.take(x, first, axis), nodes.take(x, _below(first + 1, x.shape[axis]), axis)
     share = nodes.along((places - first.cast(x.dtype)).minimum(1), before.shape, axis)
     return before * (1 - share) + after * share
@@ -84,7 +85,8 @@ def interpolate(
     if mode == "area":
         return nodes.composite(AdaptiveAveragePool((*input.shape[:2], *counts)), as_floating(input))
     x = input if mode in _NEAREST_OFFSETS else nodes.widen(as_floating(input))
-    for axis, (extent, count) in enumerate(zip(extents, counts, strict=True), 2):
+    # Only the last axis is gathered element by element, so it goes first, before the others have grown.
+    for axis, (extent, count) in reversed([*enumerate(zip(extents, counts, strict=True), 2)]):
         step = 1 / factors[axis - 2] if factors and not recompute_scale_factor else extent / count
         if count == extent:
             continue
