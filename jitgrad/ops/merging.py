@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from jitgrad.ir import Ops, UOp, affine, dtypes
-from jitgrad.ir.payloads import Function, Index, Param, Shape, Span, WhileLoop
+from jitgrad.ir.payloads import Index, Shape, Span
 from jitgrad.ir.shapes import element_count
-from jitgrad.ops import nodes
+from jitgrad.ops import control, nodes
 
 CHUNK = 32
 """Keys that a merge finds together. They share one search, and each takes this many comparisons."""
@@ -24,9 +24,8 @@ RUN = 64
 def _loop(goes_on: Callable[..., UOp], step: Callable[..., Sequence[UOp]], state: Sequence[UOp], *captured: UOp) -> UOp:
     """The first value of the state once `goes_on` fails. Both functions take the state and the captured values."""
     sources = (*state, *captured)
-    params = tuple(UOp(Ops.PARAM, each.dtype, (), Param(number, each.shape)) for number, each in enumerate(sources))
-    functions = WhileLoop(Function(params, (goes_on(*params),)), Function(params, tuple(step(*params))))
-    return UOp(Ops.RESULT, state[0].dtype, (UOp(Ops.WHILE, dtypes.void, sources, functions),), 0)
+    condition = control.function_of(lambda params: [goes_on(*params)], sources)
+    return control.repeat(condition, control.function_of(lambda params: step(*params), sources), sources)[0]
 
 
 def bisect(passes: Callable[..., UOp], shape: Shape, reach: UOp, *captured: UOp) -> UOp:

@@ -17,7 +17,7 @@ from jitgrad.ops.promotion import Operand, promote
 __all__ = ["argsort", "places_of_top", "searchsorted", "sort", "true_places_first"]
 
 _PLACE_BITS = 32
-_LONGEST_COUNTED = 192
+_LONGEST_COUNTED = 320
 """Up to this length, comparing all pairs of a row is faster than merging."""
 _FEW_COMPARISONS = 1 << 20
 """So many take under 0.1 ms, which is not worth compiling a merge for."""
@@ -102,7 +102,8 @@ def sort(x: UOp, /, axis: int = -1, *, descending: bool = False, stable: bool = 
     """`x` sorted along an axis. NaN comes last, and equal values always keep their order."""
     order = _places("sort", _keys(x, descending), axis)
     along = as_axis("sort", axis, len(x.shape))
-    return take_along_axis(x, order.maximum(0).minimum(nodes.extent_value(x.shape[along] - 1)), along)
+    bounded = order.maximum(0).minimum(nodes.extent_value(x.shape[along] - 1))  # which spares it a check
+    return take_along_axis(x, bounded, along)
 
 
 def places_of_top(x: UOp, k: int, axis: int, largest: bool) -> UOp:

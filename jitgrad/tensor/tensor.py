@@ -260,6 +260,8 @@ class Tensor(Operators):
         return interface
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12"):
+            raise ValueError(f"jitgrad follows the Array API standard up to 2024.12, not {api_version}")
         return sys.modules["jitgrad"]
 
     def __reduce__(self) -> tuple[Any, ...]:

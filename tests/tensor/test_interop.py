@@ -58,6 +58,7 @@ def test_numpy_takes_a_dtype(dtype):
     assert np.zeros(2, dtype).dtype == Tensor([0, 1], dtype).numpy().dtype
 
 
+@pytest.mark.cpu_only
 def test_repr_shows_a_shape_that_the_values_hide():
     assert repr(jg.zeros((0, 3))) == "Tensor([], shape=(0, 3), dtype=float32)"
     assert repr(jg.arange(2000)).endswith("..., 1997, 1998, 1999], shape=(2000,), dtype=int64)")
@@ -65,5 +66,7 @@ def test_repr_shows_a_shape_that_the_values_hide():
 
 def test_the_standards_keywords():
     x = jg.ones(2)
-    assert jg.astype(x, jg.float32, copy=False, device="cpu") is x is not jg.astype(x, jg.float32)
+    assert jg.astype(x, jg.float32, copy=False, device=x.device) is x is not jg.astype(x, jg.float32)
+    with pytest.raises(ValueError, match="not 2031"):
+        x.__array_namespace__(api_version="2031.12")
     assert list(inspect.signature(jg.zeros).parameters) == ["shape", "dtype", "device", "requires_grad"]

@@ -54,6 +54,16 @@ def test_tracing_explains_itself(function):
         jg.jit(function)(X)
 
 
+def test_constant_masks_and_fills_can_be_traced():
+    @jg.jit
+    def function(x):
+        rows = x[ROWS]
+        rows[rows < 0] = 0
+        return rows
+
+    assert_close(function(X), np.maximum(X[ROWS], 0))
+
+
 def test_bad_input():
     x = Tensor(X)
     with pytest.raises(IndexError, match=r"a mask of shape \(4, 5\) does not match axes of extents \(3, 4\)"):

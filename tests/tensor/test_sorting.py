@@ -42,7 +42,7 @@ def test_every_dtype_sorts_stably_with_nan_last(dtype):
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype"),
     [
-        *[(shape, -1, "float32") for shape in [(0,), (1,), (0, 300), (1024,), (1025,), (4096,), (70_001,), (40, 193)]],
+        *[(shape, -1, "float32") for shape in [(0,), (1,), (0, 300), (1024,), (1025,), (4096,), (70_001,), (40, 321)]],
         ((321, 4, 3), 0, "int16"),
         ((2, 1500), 1, "float64"),
     ],
