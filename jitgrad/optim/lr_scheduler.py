@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, ClassVar
 
-from jitgrad.optim.optimizer import Optimizer
+from jitgrad.optim.optimizer import Group, Optimizer
 from jitgrad.tensor.scalars import math_substitutes
 
 _cos: Callable[[float], float] = math_substitutes()[id(math.cos)]
@@ -25,8 +25,7 @@ class LRScheduler:
     unsaved: ClassVar[tuple[str, ...]] = ("optimizer",)
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
-        self._require(isinstance(optimizer, Optimizer), f"expected an optimizer, got {type(optimizer).__name__}")
-        resumable = all("initial_lr" in group for group in optimizer.param_groups)
+        resumable = all("initial_lr" in group for group in self._groups_of(optimizer))
         self._require(last_epoch == -1 or resumable, "to resume at last_epoch, load the optimizer's state first")
         self.optimizer = optimizer
         self.base_lrs: list[Any] = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
@@ -64,8 +63,13 @@ class LRScheduler:
         if not holds:
             raise ValueError(f"{type(self).__name__}: {message}")
 
+    def _groups_of(self, optimizer: Optimizer) -> list[Group]:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"{type(self).__name__}: expected an optimizer, got {type(optimizer).__name__}")
+        return optimizer.param_groups
+
     def _for_each_group(self, optimizer: Optimizer, name: str, value: Any) -> list[Any]:
-        count = len(optimizer.param_groups)
+        count = len(self._groups_of(optimizer))
         values = list(value) if isinstance(value, list | tuple) else [value] * count
         self._require(len(values) == count, f"{name} has {len(values)} items for {count} parameter groups")
         return values
@@ -198,7 +202,7 @@ class OneCycleLR(LRScheduler):
         self._require(self.total_steps > 0, "needs total_steps, or else epochs and steps_per_epoch, above 0")
         self._require(0 <= pct_start <= 1, f"pct_start must be between 0 and 1, not {pct_start}")
         self._require(anneal_strategy in self._CURVES, f"anneal_strategy is 'cos' or 'linear', not {anneal_strategy!r}")
-        has_momentum = "momentum" in optimizer.defaults or "betas" in optimizer.defaults
+        has_momentum = all("momentum" in group or "betas" in group for group in self._groups_of(optimizer))
         self._require(has_momentum or not cycle_momentum, "cycle_momentum needs an optimizer with momentum or betas")
         self.anneal_strategy, self.cycle_momentum = anneal_strategy, cycle_momentum
         rise = pct_start * self.total_steps - 1

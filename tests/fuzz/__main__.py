@@ -22,15 +22,13 @@ def main():
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--in-turn", action="store_true", help="run each program in one compiled way, not in all")
     arguments = parser.parse_args()
     ways = [way for way in WAYS if arguments.device == "cpu" or way != "schedules"]
     faults = 0
     with jg.options(device=arguments.device, cache_dir="off"):
         for done, seed in enumerate(range(arguments.seed, arguments.seed + arguments.programs), 1):
-            chosen = [ways[seed // 3 % len(ways)]] if arguments.in_turn else ways
-            if fault := fault_of(program := program_of(seed), chosen):
-                shorter = (fault_of(program_of(seed, length), chosen) for length in range(1, len(program.lines)))
+            if fault := fault_of(program := program_of(seed), ways):
+                shorter = (fault_of(program_of(seed, length), ways) for length in range(1, len(program.lines)))
                 traceback.print_exception(
                     next(filter(None, shorter), fault),
                     limit=0 if isinstance(fault, AssertionError) else -3,

@@ -76,6 +76,12 @@ def test_resuming(name):
         saved = optimizer.state_dict(), scheduler.state_dict()
 
 
+def test_a_scheduler_needs_an_optimizer():
+    for make, _ in CASES.values():
+        with pytest.raises(TypeError, match="expected an optimizer, got Linear"):
+            make(nn.Linear(1, 1))
+
+
 def test_a_schedule_may_advance_inside_the_jitted_step(capsys):
     optimizer = optim.SGD([nn.Parameter([0.0])], lr=1)
     scheduler = schedules.CosineAnnealingLR(optimizer, 40)
