@@ -25,11 +25,12 @@ OPERATIONS = {
 
 
 def least_milliseconds(call) -> float:
+    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     times = []
     while sum(times) < SECONDS or len(times) < 3:
-        start = time.perf_counter()
+        start = clock()
         call()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return 1e3 * min(times)
 
 
@@ -38,13 +39,16 @@ def main() -> None:
     parser.add_argument("operations", nargs="*", default=list(OPERATIONS))
     parser.add_argument("--shape", action="append", type=lambda text: tuple(map(int, text.split("x"))))
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--threads", type=int, help="one is timed by its CPU time, which a busy machine hardly changes")
     arguments, generator = parser.parse_args(), np.random.default_rng(0)
+    threads = arguments.threads or torch.get_num_threads()
+    torch.set_num_threads(threads)
     print("| Operation | Shape | jitgrad, ms | PyTorch, ms | Ratio |\n|---|---|---|---|---|")
     for name in arguments.operations:
         for shape in arguments.shape or SHAPES:
             x = generator.standard_normal(shape).astype(arguments.dtype)
             places = generator.random(shape).argsort()  # no place twice, or PyTorch's scatter could keep either write
-            ours = partial(jg.jit(OPERATIONS[name][0]), jg.asarray(x), jg.asarray(places))
+            ours = partial(jg.jit(OPERATIONS[name][0], threads=threads), jg.asarray(x), jg.asarray(places))
             theirs = partial(OPERATIONS[name][1], torch.from_numpy(x), torch.from_numpy(places))
             np.testing.assert_allclose(ours(), theirs(), rtol=1e-6, atol=1e-4)
             own, other = least_milliseconds(ours), least_milliseconds(theirs)
