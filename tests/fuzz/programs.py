@@ -163,12 +163,13 @@ class Program:
 
         return with_gradients if self.flavour == "smooth" else program
 
-    def tensors(self, device=None):
-        return [jg.Tensor(array, self.values[name].dtype, device) for name, array in self.inputs.items()]
+    def tensors(self):
+        return [jg.Tensor(array, self.values[name].dtype) for name, array in self.inputs.items()]
 
     @cached_property
+    @jg.options(device="cpu")
     def _graph(self):
-        roots = sink([result.uop for result in self.callable()(*self.tensors("cpu"))])
+        roots = sink([result.uop for result in self.callable()(*self.tensors())])
         buffers = [node for node in roots.toposort() if node.op is Ops.BUFFER]
         params = {node: param(number, node.shape, node.dtype) for number, node in enumerate(buffers)}
         arrays = [np.array(jg.Tensor(node).realize()._term.buffer.view()) for node in buffers]

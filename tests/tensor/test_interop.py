@@ -59,6 +59,7 @@ def test_numpy_takes_a_dtype(dtype):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.cpu_only
 def test_repr_shows_a_shape_that_the_values_hide():
     assert repr(jg.zeros((0, 3))) == "Tensor([], shape=(0, 3), dtype=float32)"
     assert repr(jg.arange(2000)).endswith("..., 1997, 1998, 1999], shape=(2000,), dtype=int64)")
