@@ -137,13 +137,17 @@ def _weight_gradient(ctx: UOp, y: UOp) -> Gradients:
 
 
 def _attention(ctx: UOp, y: UOp) -> Gradients:
-    """Long sequences compute the weights anew for each gradient, so that no step needs them all at once."""
+    """Long sequences compute the weights anew for each gradient, so that no step needs them all at once.
+
+    So do all in 16 bits, whose products cost tensor cores less than reading the weights would.
+    """
     operation: Attention = y.arg
     sources = y.src
     query, key, value = sources[:3]
-    long = upper(query.shape[-2] * key.shape[-2]) > _MOST_WEIGHTS_KEPT
+    narrow = operation.operands is not y.dtype
+    long = narrow or upper(query.shape[-2] * key.shape[-2]) > _MOST_WEIGHTS_KEPT
     normalizer, seed = operation.normalizer(sources), operation.by_group(ctx)
-    narrow = operation.operands is not y.dtype  # scaling the seed is less work, but 16 bits of it could underflow
+    # Scaling the seed is less work than scaling the weights, but 16 bits of it could underflow.
     seed = seed if narrow else seed * nodes.expand(normalizer, seed.shape)
     drift = nodes.reduce(Ops.ADD, seed * operation.by_group(operation.rounded(y)), (len(seed.shape) - 1,))
 

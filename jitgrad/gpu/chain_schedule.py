@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jitgrad.gpu.contract_schedule import SMALLEST_SIDE, SPARE_REGISTERS, Tiling, copies_for, units_for
+from jitgrad.gpu.contract_schedule import SMALLEST_SIDE, SPARE_REGISTERS, Tiling
 from jitgrad.ir import UOp
 from jitgrad.ir.blocks import register_limit
 from jitgrad.ir.instructions import GROUP
 from jitgrad.ir.target import Target
 from jitgrad.schedule.chain import Chain
 from jitgrad.schedule.loops import Dots, Kind, Loop, Pipeline, Schedule
+from jitgrad.schedule.matrices import copies_for, units_for
 from jitgrad.schedule.ranges import points
 from jitgrad.tile.attention import FEATURE_UNIT, padded
 from jitgrad.tile.dots import DOTS
@@ -19,7 +20,7 @@ from jitgrad.tile.sheets import PADDING, WIDEST_PANEL
 LONG_ROW = 256
 """With fewer keys, a block is over before warpgroups repay their slower start."""
 _SHAPES = {
-    Dots.GROUP: [(128, 128, 64, 4), (128, 64, 64, 4), (64, 64, 32, 4), (64, 32, 32, 4)],
+    Dots.GROUP: [(128, 128, 64, 4), (128, 64, 64, 4), (128, 32, 64, 4), (64, 64, 32, 4), (64, 32, 32, 4)],
     Dots.WARP: [(128, 64, 32, 4), (64, 64, 32, 4), (64, 32, 32, 4), (32, 32, 16, 4)],
     Dots.THREAD: [(128, 64, 16, 16), (64, 64, 16, 16), (64, 32, 16, 8), (32, 32, 16, 8), (16, 16, 8, 4)],
 }
@@ -27,11 +28,10 @@ _SHAPES = {
 
 
 def _tilings(chain: Chain, target: Target) -> Iterator[Tiling]:
-    operands = [chain.weights, chain.values, *(side for each in chain.products for side in (each.left, each.right))]
-    for dots in reversed(units_for(operands, target)):
+    for dots in reversed(units_for(chain.operands, target)):
         if dots is not Dots.GROUP or points([chain.keys]) >= LONG_ROW:
             # With few features the exponentials take longest, and several small blocks at once overlap them best.
-            shapes = _SHAPES[dots][2 * (dots is Dots.GROUP and padded(chain.columns) <= WIDEST_PANEL) :]
+            shapes = _SHAPES[dots][3 * (dots is Dots.GROUP and padded(chain.columns) <= WIDEST_PANEL) :]
             yield from (Tiling(dots, rows, keys, keys, down, across) for rows, keys, down, across in shapes)
 
 

@@ -16,16 +16,23 @@ from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import WARP
 from jitgrad.schedule.contraction import Contraction, main_load
 from jitgrad.schedule.legality import MAX_RUN
-from jitgrad.schedule.loops import Copies, Dots, Kind, Loop, Pipeline, Place, Schedule, Stage
-from jitgrad.schedule.matrices import Matrices, lies_along, map_axes, narrowed, run_length, suit_tensor_cores
+from jitgrad.schedule.loops import Dots, Kind, Loop, Pipeline, Place, Schedule, Stage
+from jitgrad.schedule.matrices import (
+    AMPERE,
+    Matrices,
+    copies_for,
+    lies_along,
+    map_axes,
+    narrowed,
+    run_length,
+    units_for,
+)
 from jitgrad.schedule.plan import Kernel
-from jitgrad.schedule.ranges import distance, estimate, extent_of, nodes_of, points
+from jitgrad.schedule.ranges import distance, estimate, extent_of, nodes_of, points, stride_of
 from jitgrad.tile.dots import DOTS
 from jitgrad.tile.feeds import SHORTEST_COPY
 from jitgrad.tile.sheets import PADDING, WIDEST_PANEL
 
-AMPERE = 80
-"""The capability that brought asynchronous copies, and the tensor cores' instruction for bfloat16."""
 SMALLEST_SIDE = 16
 LEAST_FILL = 1 / 16
 """A product that fills less of the smallest tile runs as a plain reduction."""
@@ -50,9 +57,9 @@ STEP_CYCLES = {Dots.THREAD: 200, Dots.WARP: 250, Dots.GROUP: 0}
 COPY_CYCLES = 3
 GROUP_START_CYCLES = 1000
 """To fetch the tensor maps, and to fill and drain the deeper pipeline."""
-PAIR_START_CYCLES, PAIR_STEP_CYCLES = 2400, 10
-BUSY_GROUP_CYCLES = 240
-"""What a step costs warpgroups beyond its products, once the card is busy for long."""
+PAIR_START_CYCLES = 2400
+BUSY_GROUP_CYCLES = {False: 260, True: 220}
+"""What a step costs warpgroups beyond its products, once the card is busy for long: alone, and in pairs."""
 
 
 class Tiling(NamedTuple):
@@ -114,22 +121,11 @@ def _warp_tilings() -> Iterator[Tiling]:
 
 
 def _group_tilings() -> Iterator[Tiling]:
-    for height, width in itertools.product((64, 128), range(32, 257, 32)):
+    for height, width in itertools.product((64, 128), range(256, 0, -32)):
         yield Tiling(Dots.GROUP, height, width, 4 * DOT_DEPTH, height // 2, GROUP // WARP)
 
 
 TILINGS = {Dots.THREAD: [*_thread_tilings()], Dots.WARP: [*_warp_tilings()], Dots.GROUP: [*_group_tilings()]}
-
-
-def units_for(operands: list[UOp], target: Target) -> list[Dots]:
-    """The units that can multiply these operands, the most powerful last."""
-    if target.capability < AMPERE or not suit_tensor_cores(operands):
-        return [Dots.THREAD]
-    return [Dots.WARP, Dots.GROUP] if target.name == "sm_90a" else [Dots.WARP]
-
-
-def copies_for(dots: Dots, target: Target) -> Copies:
-    return Copies.BOXES if dots is Dots.GROUP else Copies.ASYNC if target.capability >= AMPERE else Copies.PLAIN
 
 
 @dataclass(frozen=True)
@@ -140,7 +136,9 @@ class _Operand:
     aligned: int
     direct: bool
     boxed: bool
-    turned: bool = False
+    turned: bool
+    even: bool = True
+    """Whether its addresses are a constant apart, and so need no registers of their own."""
     packing: Stage | None = None
 
     @property
@@ -176,7 +174,7 @@ class PipelinePlanner:
         self.stored = [*(axis for axis in stored if axis not in own), *self.roles[0], *self.roles[1]]
         self.matrices = found = Matrices.of(kernel.body, self.stored + self.reduced, own[-1])
         self.sizes = [max(points([axis]), 1) for axis in (found.rows, found.columns, found.depth)]
-        self.units = units_for(list(self.operands), target)
+        self.units = units_for(self.operands, target)
         self.sources = [self._source(side) for side in (0, 1)]
         (store, *others) = found.body.src
         whole = extent_of(found.columns) % (CHUNK_BYTES // 2) == 0 and store.src[0].dtype.itemsize == 2
@@ -199,9 +197,10 @@ class PipelinePlanner:
             PACKING_REUSE if awkward else math.inf if on_cores or aligned >= CHUNK_BYTES else 4 * PACKING_REUSE
         )
         if (awkward or aligned < SECTOR_BYTES) and (stage := self._packing(side, on_cores, least_reuse)):
-            return _Operand(itemsize, (stage.width or 1) * itemsize, copies, on_cores, not on_cores, stage)
+            return _Operand(itemsize, (stage.width or 1) * itemsize, copies, on_cores, not on_cores, packing=stage)
         boxed = map_axes(value, along, own if along is found.depth else found.depth) is not None
-        return _Operand(itemsize, aligned, direct, boxed, along is own)
+        even = all(stride_of(load, found.depth) is not None for load in nodes_of(value, Ops.LOAD))
+        return _Operand(itemsize, aligned, direct, boxed, along is own, even)
 
     def _packing(self, side: int, on_cores: bool, least_reuse: float) -> Stage | None:
         """In whole lines of the cache. A convolution's windows are not packed: they overlap."""
@@ -228,7 +227,8 @@ class PipelinePlanner:
             busy = (height * width + read) * depth / MULTIPLY_ADDS[dots] * max(itemsize // 4, 1)
         else:
             read = height * across // 4 + width * down // (32 if dots is Dots.GROUP else 8)
-            busy = height * width * depth / MULTIPLY_ADDS[dots] + BUSY_GROUP_CYCLES * tiling.lag * (turns > 1)
+            busy = height * width * depth / MULTIPLY_ADDS[dots]
+            busy += BUSY_GROUP_CYCLES[paired] * tiling.lag * (turns > 1)
             width += -width % WIDEST_PANEL * (tiling.lag and self.sources[1].turned)
         for side, size, each in zip((height, width / (1 + paired)), self.sizes, self.sources, strict=False):
             if not (each.boxed and dots is Dots.GROUP):
@@ -247,13 +247,21 @@ class PipelinePlanner:
         sums = (width + PADDING) * tiling.shares * self.contraction.fold.dtype.itemsize * self._keeps_sums(tiling)
         return slot * self.sources[0].itemsize, height * (2 * outgoing + sums) + ALIGNMENT_BYTES
 
+    def _registers(self, tiling: Tiling) -> int:
+        """For the sums, the operands on their way through, and the addresses."""
+        words, registers = max(self.contraction.fold.dtype.itemsize // 4, 1), SPARE_REGISTERS
+        for side, each in zip((tiling.height, tiling.width), self.sources, strict=True):
+            elements = side * tiling.depth // tiling.threads
+            registers += elements * words * (not each.direct) + (1 + 2 * each.direct) * elements // each.run * (
+                not each.even
+            )
+        return registers + tiling.sums * words
+
     def choice(self, tiling: Tiling, paired: bool = False) -> Choice | None:
         """The pipeline that suits a tiling, and the cycles that the kernel would take. None if it does not fit."""
-        target, (dots, height, width, depth, *_), sources = self.target, tiling, self.sources
-        held = sum(side * depth for side, each in zip((height, width), sources, strict=True) if not each.direct)
-        words = max(self.contraction.fold.dtype.itemsize // 4, 1)
-        registers = (tiling.sums + held // tiling.threads) * words + SPARE_REGISTERS
-        boxed = dots is Dots.GROUP and all(each.boxed for each in sources)
+        target, (dots, height, width, depth, *_), registers = self.target, tiling, self._registers(tiling)
+        direct = all(each.direct for each in self.sources)
+        boxed = dots is Dots.GROUP and all(each.boxed for each in self.sources)
         outgoing = min(width, 96 if width % WIDEST_PANEL else 128) * (dots is Dots.GROUP and self.boxes_out)
         (slot, rest), fewest, room = self._shared_bytes(tiling, outgoing), 2 + tiling.lag, target.max_scratch_bytes
         if registers > register_limit(tiling.threads, target) or rest + fewest * slot > room or paired > boxed:
@@ -262,16 +270,15 @@ class PipelinePlanner:
         down, across, steps = (-(-size // side) for size, side in zip(self.sizes, sides, strict=True))
         turns = -(-(points(self.matrices.batch) * down * across << paired) // target.cores)
         fitting = min(target.registers_per_core // (registers * tiling.threads), room // (rest + (fewest + 1) * slot))
-        resident = 1 if boxed else max(min(turns, fitting), 1)
-        useful = 0 if held else min(steps * (turns if boxed else 1) + tiling.lag, MOST_SLOTS)
+        resident = 1 if boxed else max(min(turns, fitting, target.threads_per_core // tiling.threads), 1)
+        useful = min(steps * (turns if boxed else 1) + tiling.lag, MOST_SLOTS) * direct
         slots = max(min((room // resident - rest) // slot, useful), fewest)
-        work, ending = self._step_cycles(tiling, paired, turns), 4 * height * width * (1 + tiling.shares) / SHARED_BYTES
-        delay = max(STEP_CYCLES[dots] + work, MEMORY_LATENCY / (slots - tiling.lag - 1))
+        work, latency = self._step_cycles(tiling, paired, turns), MEMORY_LATENCY / (slots - tiling.lag - 1)
+        delay = max(STEP_CYCLES[dots] + work, latency) if direct else work + latency
+        ending = 4 * height * (width + -width % WIDEST_PANEL * tiling.lag) * (1 + tiling.shares) / SHARED_BYTES
         alone = steps * delay + ending + MEMORY_LATENCY * (not boxed)
         cycles = max(turns * (steps * work + ending), -(-turns // resident) * alone)
-        cycles += (MEMORY_LATENCY + GROUP_START_CYCLES) * boxed + (
-            PAIR_START_CYCLES + PAIR_STEP_CYCLES * steps * turns
-        ) * paired
+        cycles += (MEMORY_LATENCY + GROUP_START_CYCLES) * boxed + PAIR_START_CYCLES * paired
         return Choice(cycles, tiling, slots, target.cores * boxed, paired, resident, outgoing)
 
     def choices(self) -> list[Choice]:

@@ -56,6 +56,11 @@ class Chain:
     def batch(self) -> list[UOp]:
         return sorted(self.fold.ranges - {self.rows, self.columns}, key=lambda axis: axis.arg)
 
+    @property
+    def operands(self) -> tuple[UOp, ...]:
+        """Of all its products."""
+        return self.weights, self.values, *(side for each in self.products for side in (each.left, each.right))
+
     @staticmethod
     def find(body: UOp) -> Chain | None:
         """The first store is the result's. Any others are of one value for each row."""

@@ -32,6 +32,8 @@ HEAVY = 24
 """Work beyond this is not copied into a second kernel, where it would also have to be compiled again."""
 MAX_NODES = 600
 """LLVM's time grows faster than a kernel's length from about here."""
+WIDEST_TILE = 256
+"""Of a contraction on a GPU."""
 MAX_FOLDS = 12
 MAX_DIVISIONS = 8
 """Reshapes that cut across each other nest divisions, which soon cost more than a copy."""
@@ -181,6 +183,8 @@ def reason_to_store(node: UOp, uses: Collection[Use], work: Work, target: Target
         return None
     if work.contracts and _obstacle_to_contraction(uses, size):
         return "it finishes a contraction, which its reader cannot hold"
+    if target.is_gpu and cost > LOAD_COST + 2 and any(map(_feeds_many_blocks, uses)) and size <= _largest_below(node):
+        return "each block of a contraction would compute it again"
     if node.op is Ops.REDUCE and not all(map(_has_room_for_fold, uses)):
         return "its reader cannot hold a reduction"
     if cost and any(use.site.nodes > MAX_NODES for use in uses):
@@ -196,6 +200,10 @@ def reason_to_store(node: UOp, uses: Collection[Use], work: Work, target: Target
     if total * cost > size * (cost + STORE_COST) + total * load + kernel:
         return f"it would be computed {total / max(size, 1):.1f} times over"
     return None
+
+
+def _feeds_many_blocks(use: Use) -> bool:
+    return use.role is Role.OPERAND and points(set(use.site.axes) - use.element.ranges) > WIDEST_TILE
 
 
 def _has_room_for_fold(use: Use) -> bool:

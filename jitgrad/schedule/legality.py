@@ -12,7 +12,9 @@ from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.ir.target import Target
 from jitgrad.schedule.arena import aligned
 from jitgrad.schedule.axes import Axes
-from jitgrad.schedule.loops import Kind, Place, Schedule, Stage
+from jitgrad.schedule.chain import Chain
+from jitgrad.schedule.loops import Copies, Dots, Kind, Pipeline, Place, Schedule, Stage
+from jitgrad.schedule.matrices import copies_for, units_for
 from jitgrad.schedule.plan import Kernel
 from jitgrad.schedule.ranges import extent_of, nodes_of
 
@@ -33,6 +35,8 @@ def check_schedule(kernel: Kernel, schedule: Schedule, target: Target) -> None:
 
 def objection(axes: Axes, schedule: Schedule, target: Target) -> str | None:
     """The first rule that a schedule breaks. Each lot of rules may rely on those before it."""
+    if schedule.pipeline:
+        return next(_pipeline_faults(axes, schedule, schedule.pipeline, target), None)
     family = _contract_faults if schedule.contract else _sweep_faults
     for faults in (_form_faults, _order_faults, _tile_faults, _thread_faults, _stage_faults, family, _size_faults):
         for reason in faults(axes, schedule, target):
@@ -139,8 +143,10 @@ def _tile_faults(axes: Axes, schedule: Schedule, target: Target) -> Iterator[str
 
 
 def _thread_faults(axes: Axes, schedule: Schedule, target: Target) -> Iterator[str]:
-    if not target.is_gpu or schedule.contract:
+    if not target.is_gpu:
         return
+    if schedule.contract:
+        yield "a contraction on a GPU needs a pipeline"
     pieces = [loop for loop in schedule.loops if loop.kind in _OF_BLOCKS]
     for loop in pieces:
         if (loop.count or 0).bit_count() != 1 or sum(other.axis is loop.axis for other in pieces) > 1:
@@ -224,6 +230,25 @@ def _block_faults(axes: Axes, schedule: Schedule, stage: Stage, columns: UOp) ->
         yield "a block cannot be copied along an axis that decides another's extent"
     if stage.width and (not is_operand or stage.axis is not columns or stage.width != tile_size(schedule, columns)):
         yield "a block's panels must be an operand's, along the vector axis, and as wide as the register tile"
+
+
+def _pipeline_faults(axes: Axes, schedule: Schedule, pipeline: Pipeline, target: Target) -> Iterator[str]:
+    """The tile verifier checks what it takes of shared memory and of registers."""
+    chain = Chain.find(axes.kernel.body)
+    found = axes.contraction if schedule.contract else chain
+    if not target.is_gpu or found is None:
+        yield "only a contraction, or a chain of two, on a GPU has a pipeline"
+        return
+    if pipeline.dots not in units_for(found.operands, target):
+        yield f"{target.name} cannot multiply these operands by {pipeline.dots.value}"
+    if pipeline.copies not in (Copies.PLAIN, copies_for(pipeline.dots, target)):
+        yield f"{target.name} has no {pipeline.copies.value} copies for these units"
+    if schedule.threads.bit_count() != 1 or not target.warp_size <= schedule.threads <= target.max_threads:
+        yield f"a block has a power of two of warps, up to {target.max_threads} threads, not {schedule.threads} threads"
+    if pipeline.slots < (fewest := 2 + (pipeline.dots is Dots.GROUP)):
+        yield f"copies cannot run ahead in {pipeline.slots} slots: the fewest is {fewest}"
+    if (pipeline.blocks or pipeline.paired) and (chain or pipeline.copies is not Copies.BOXES):
+        yield "only a contraction that the copy engine feeds can run in pairs, or take tiles in turn"
 
 
 def _size_faults(axes: Axes, schedule: Schedule, target: Target) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""A contraction as a batch of matrix products, and what a GPU's copying instructions can make of each matrix."""
+"""A contraction as a batch of matrix products, and what a GPU's instructions can make of each matrix."""
 
 from __future__ import annotations
 
@@ -10,10 +10,14 @@ from jitgrad.ir.affine import TRUE, coefficient_of, divide, index_of, node_of, r
 from jitgrad.ir.instructions import CHUNK_BYTES
 from jitgrad.ir.payloads import Index, TensorMap
 from jitgrad.ir.shapes import element_count
+from jitgrad.ir.target import Target
 from jitgrad.schedule.contraction import Contraction, main_load
+from jitgrad.schedule.loops import Copies, Dots
 from jitgrad.schedule.ranges import extent_of, new_range, reindex, stride_of
 from jitgrad.schedule.reshaping import unused_numbers
 
+AMPERE = 80
+"""The capability that brought asynchronous copies, and the tensor cores' instruction for bfloat16."""
 MAX_MAP_RANK = 5
 MAX_MAP_COUNT = 2**31 - 1
 
@@ -67,9 +71,16 @@ def narrowed(operand: UOp) -> UOp:
     return operand.src[0] if widens else operand
 
 
-def suit_tensor_cores(operands: Sequence[UOp]) -> bool:
-    kinds = {narrowed(operand).dtype for operand in operands}
-    return len(kinds) == 1 and kinds <= set(dtypes.HALVES) and operands[0].dtype is dtypes.float32
+def units_for(operands: Sequence[UOp], target: Target) -> list[Dots]:
+    """The units to multiply these operands with, the most powerful last."""
+    kind, *others = {narrowed(operand).dtype for operand in operands}
+    if target.capability < AMPERE or others or kind not in dtypes.HALVES or operands[0].dtype is not dtypes.float32:
+        return [Dots.THREAD]
+    return [Dots.WARP, Dots.GROUP] if target.name == "sm_90a" else [Dots.WARP]
+
+
+def copies_for(dots: Dots, target: Target) -> Copies:
+    return Copies.BOXES if dots is Dots.GROUP else Copies.ASYNC if target.capability >= AMPERE else Copies.PLAIN
 
 
 def run_length(value: UOp, axis: UOp, most_bytes: int = CHUNK_BYTES) -> int:

@@ -14,6 +14,7 @@ from jitgrad.ir.interpreter.numbers import from_storage, rounded, to_storage
 from jitgrad.ir.payloads import Function
 from jitgrad.llvm.emitter import emit_kernel
 from jitgrad.llvm.loader import assembly
+from jitgrad.schedule.legality import check_schedule
 from jitgrad.settings import current_options
 from tests.engine.running import VERIFY, expected, job_for, param, randn, run_interpreted, run_native
 
@@ -33,7 +34,10 @@ def function_of(build, shapes, dtype):
 
 
 def pipelines(job):
-    return [kernel.schedule.pipeline for kernel in plan_function(job).kernels() if kernel.schedule.pipeline]
+    kernels = [kernel for kernel in plan_function(job).kernels() if kernel.schedule.pipeline]
+    for kernel in kernels:
+        check_schedule(kernel, kernel.schedule, job.target)
+    return [kernel.schedule.pipeline for kernel in kernels]
 
 
 def check(build, shapes, dtype, target, revise=None, sizes=None, given=None):

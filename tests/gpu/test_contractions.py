@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from jitgrad.engine.pipeline import plan_function
-from jitgrad.errors import CompilerError
+from jitgrad.errors import CompilerError, ScheduleError
 from jitgrad.gpu.contract_schedule import TILINGS, PipelinePlanner
 from jitgrad.gpu.targets import TARGETS
 from jitgrad.ir import dtypes
@@ -17,6 +17,7 @@ from jitgrad.ops.manipulation import matrix_transpose
 from jitgrad.ops.neural.activations import relu
 from jitgrad.ops.neural.convolution import conv2d
 from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.legality import check_schedule
 from jitgrad.schedule.loops import Copies, Dots
 from jitgrad.tile.feeds import Ring
 from tests.engine.running import job_for
@@ -115,6 +116,21 @@ def test_misaligned_operands_are_packed_for_the_copy_engine():
 def test_a_skinny_product_is_split(dtype):
     job = check(matmul, [(16, 4200), (4200, 16)], dtype, small("sm_90a", 4))
     assert (len(plan_function(job).steps), len(pipelines(job))) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"dots": Dots.WARP}, "cannot multiply these operands by warp"),
+        ({"copies": Copies.BOXES}, "has no boxes"),
+        ({"slots": 1}, "the fewest is 2"),
+        ({"paired": True}, "run in pairs"),
+    ],
+)
+def test_pipelines_that_do_not_fit_are_refused(change, reason):
+    (kernel,) = plan_function(job_for(function_of(matmul, [(64, 64)] * 2, dtypes.float32), HOPPER)).steps
+    with pytest.raises(ScheduleError, match=reason):
+        check_schedule(kernel, replace(kernel.schedule, pipeline=replace(kernel.schedule.pipeline, **change)), HOPPER)
 
 
 def test_a_long_sum_runs_in_blocks():

@@ -40,8 +40,7 @@ def check_program(program, target):
     job = job_for(program.function, target, program.updates.items(), program.constants)
     assert_close(run(job, program.arrays), expected(program.function, program.arrays))
     for kernel in kernels_of(program.function, target):
-        if not kernel.schedule.contract:
-            check_schedule(kernel, kernel.schedule, target)
+        check_schedule(kernel, kernel.schedule, target)
 
 
 @pytest.mark.parametrize("seed", range(120))
