@@ -43,6 +43,11 @@ class Axes:
         return store.bound_ranges[: store.arg.ordered]
 
     @cached_property
+    def unrollable_in_order(self) -> UOp | None:
+        """The innermost of those, unless the scatter adds: a tile's rows are stored in turn, but loaded all at once."""
+        return self.in_order[-1] if self.in_order and not self.kernel.body.src[0].arg.accumulate else None
+
+    @cached_property
     def around_order(self) -> frozenset[UOp]:
         """A scatter's axes that lie further apart in its updates than those in order, and so are best run outside."""
         source = main_load(self.kernel.body) if self.in_order else None

@@ -64,6 +64,14 @@ def test_constant_masks_and_fills_can_be_traced():
     assert_close(function(X), np.maximum(X[ROWS], 0))
 
 
+@pytest.mark.parametrize("length", [2, 37])
+def test_the_last_write_along_a_row_wins(length):
+    written, places = values(50, length), np.random.default_rng(0).integers(-3, 3, (50, length))
+    expected = np.zeros((50, 3), np.float32)
+    np.put_along_axis(expected, places, written, 1)
+    assert_close(jg.zeros(50, 3).scatter(places, written), expected)
+
+
 def test_bad_input():
     x = Tensor(X)
     with pytest.raises(IndexError, match=r"a mask of shape \(4, 5\) does not match axes of extents \(3, 4\)"):
