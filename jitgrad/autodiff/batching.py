@@ -17,6 +17,7 @@ from jitgrad.ops import nodes
 from jitgrad.ops.contraction import Contraction
 from jitgrad.ops.control import Branch, Checkpoint, Scan, call, function_of, inline, is_stacked, params_like, repeat
 from jitgrad.ops.neural.convolution import Convolution, TransposedConvolution
+from jitgrad.ops.ordering import Order
 from jitgrad.rewrite import graph_rewrite
 from jitgrad.rewrite.composites import lower_composites
 from jitgrad.rewrite.simplify.values import may_raise
@@ -239,6 +240,7 @@ batching_rules: dict[Ops | type, Rule] = {
     Ops.WHILE: _while,
     Contraction: _contraction,
     **dict.fromkeys((Convolution, TransposedConvolution), _convolution),
+    Order: _with_payload(lambda node, size: replace(node.arg, shape=(size, *node.shape))),
     Scan: _scan,
     Branch: _branch,
     Checkpoint: _checkpoint,

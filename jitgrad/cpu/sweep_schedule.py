@@ -17,7 +17,7 @@ from jitgrad.schedule.axes import Axes
 from jitgrad.schedule.contraction import main_load
 from jitgrad.schedule.cost import HEAVY, OP_COSTS
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
-from jitgrad.schedule.ranges import extent_of, is_tiny, points, stride_of
+from jitgrad.schedule.ranges import extent_of, is_tiny, kept_extent, points, stride_of
 from jitgrad.tile.builder import CACHE_LINE
 from jitgrad.tile.sweeps import RUN_LENGTH
 
@@ -168,7 +168,7 @@ class SweepPlanner:
         for node in reversed(self.kernel.nodes):
             if counts[node] < 2 or node in covered or node.op not in ELEMENTWISE or not node.ranges > rows:
                 continue
-            size = math.prod(sizes[a] if a in rows else upper(extent_of(a)) + sizes[a] for a in node.ranges)
+            size = math.prod(sizes[a] if a in rows else kept_extent(a) + sizes[a] for a in node.ranges)
             if _weight([node]) >= HEAVY // 2 and size * node.dtype.itemsize <= room:
                 room -= size * node.dtype.itemsize
                 covered.update(_elementwise_under([node]))

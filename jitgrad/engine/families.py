@@ -7,7 +7,6 @@ seen to vary freely, and a formula for each that followed others. It serves only
 from __future__ import annotations
 
 import itertools
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -18,8 +17,8 @@ from jitgrad.engine.compiled import Compiled, compile_function
 from jitgrad.engine.devices import CPU
 from jitgrad.errors import CompilerError
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import evaluate, node_of, size
-from jitgrad.ir.extents import with_extents
+from jitgrad.ir.affine import evaluate, index_of, node_of, size
+from jitgrad.ir.extents import bits_of, carrier, from_bits, with_extents
 from jitgrad.ir.payloads import Function, Index
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.uop import sink
@@ -34,7 +33,6 @@ _MOST_SAMPLES = 12  # each one beyond the evidence costs a compile
 _FAMILIES, _MEMBERS = 256, 1024
 # Code for fixed sizes is a little faster. That repays its compile after about a second's work, counted in elements.
 _WORK_THAT_REPAYS, _WORK_OF_A_CALL = 1 << 32, 1 << 17
-_WORD = 2**63
 
 
 class Code(NamedTuple):
@@ -72,8 +70,7 @@ def _taken_apart(function: Function) -> tuple[object, _Numbers]:
 
     def make(node: UOp, sources: Sequence[int], arg: Any) -> int:
         if _is_number(node):
-            bits = struct.unpack("q", struct.pack("d", arg))[0] if node.dtype.is_float else dtypes.int64.convert(arg)
-            constants.append(int(bits))
+            constants.append(bits_of(node))
         lines.append((node.op, node.dtype, tuple(sources), None if _is_number(node) else arg))
         return len(lines)
 
@@ -101,20 +98,20 @@ class _Generic:
         for place, column in sorted(enumerate(columns[:count]), key=lambda each: sum(each[1])):
             if column not in known:
                 if (formula := self._following(column, free)) is None:
-                    formula = free[column] = self._size(place, 2, 2**40)
+                    formula = free[column] = size(self._name(place), 2)
                 known[column] = formula
         self.formulas = [known[column] for column in columns[:count]]
         for place, column in enumerate(columns[count:], count):
-            self.formulas.append(column[0] if len(set(column)) == 1 else self._size(place, -_WORD, _WORD - 1))
+            self.formulas.append(column[0] if len(set(column)) == 1 else index_of(carrier(self._name(place))))
         self.function = self._built(function, iter(self.formulas[:count]), iter(self.formulas[count:]))
         lowered = graph_rewrite(sink(self.function.results), lower_composites)
         verify_graph(lowered.src)
         self.work: Index = sum((element_count(node.shape) for node in lowered.toposort()), _WORK_OF_A_CALL)
 
-    def _size(self, place: int, low: int, high: int) -> Index:
+    def _name(self, place: int) -> str:
         name = f"%number{len(self.places)}"
         self.places[name] = place
-        return size(name, low, high)
+        return name
 
     @staticmethod
     def _following(column: tuple[int, ...], free: dict[tuple[int, ...], Index]) -> Index | None:
@@ -130,7 +127,7 @@ class _Generic:
     def _built(function: Function, extents: Iterator[Index], constants: Iterator[Index]) -> Function:
         def make(node: UOp, sources: Sequence[UOp], arg: Any) -> UOp:
             if _is_number(node) and not isinstance(bits := next(constants), int):
-                return node_of(bits).bitcast(dtypes.float64 if node.dtype.is_float else dtypes.int64).cast(node.dtype)
+                return from_bits(node_of(bits), node.dtype)
             return node.replace(src=sources, arg=arg)
 
         return with_extents(function, lambda extent: next(extents) if _may_vary(extent) else extent, make)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from jitgrad.cpu.groups import Member, Source, launch_group
+from jitgrad.cpu.tasks import FORK_CYCLES
 from jitgrad.engine.blueprint import Blueprint, Call, Check, Group, Repeat, Routine, Step, in_order
 from jitgrad.engine.devices import device_named
 from jitgrad.ir import Ops, UOp
@@ -15,9 +16,10 @@ from jitgrad.ir.target import Target
 from jitgrad.runtime import program
 from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require
 from jitgrad.schedule.arena import Arena
+from jitgrad.schedule.ranges import estimate
 
 UNKNOWN_WORK = 10**9
-"""For a kernel with run-time sizes, which may take long."""
+"""For a kernel whose buffers do not tell how long it takes."""
 
 
 class Linker:
@@ -37,7 +39,8 @@ class Linker:
         self.steps, self.work, self.scratch_bytes = [], 0, 0
         arena_bytes = self._add(steps, places, 0)
         owners = (self.blueprint.libraries, self.blueprint.binaries)
-        return Program(tuple(self.steps), arguments, arena_bytes, self.scratch_bytes, self.threads, self.work, owners)
+        threads = 1 if self.sizes and self.work < 2 * FORK_CYCLES else self.threads
+        return Program(tuple(self.steps), arguments, arena_bytes, self.scratch_bytes, threads, self.work, owners)
 
     def arena(self, steps: Sequence[Step], fixed: Collection[UOp]) -> Arena[Hashable]:
         """A loop's own temporaries are one more buffer, which lives for that step."""
@@ -71,8 +74,14 @@ class Linker:
                 operands = tuple(numbers.get(argument) or place(argument) for argument in step.operands)
                 self.steps.append(Launch(self._address(step), operands, evaluate(step.tasks, self.sizes), step.needs))
                 self.scratch_bytes = max(self.scratch_bytes, step.needs.scratch_bytes)
-                self.work += UNKNOWN_WORK if step.cycles is None or sizes else step.cycles
+                self.work += UNKNOWN_WORK if step.cycles is None else self._scaled(step) if sizes else step.cycles
         return arena.size
+
+    def _scaled(self, call: Call) -> int:
+        """A kernel's cycles were counted for likely sizes. Its work grows as its buffers do, or for small ones less."""
+        sizes = (each.arg.size for each in call.operands if each.op is Ops.MEMORY)
+        shares = [evaluate(size, self.sizes) / max(estimate(size), 1) for size in sizes if not isinstance(size, int)]
+        return int((call.cycles or 0) * max(shares)) if shares else UNKNOWN_WORK
 
     def _address(self, call: Call) -> Any:
         return self.blueprint.libraries[call.library].address(call.symbol)

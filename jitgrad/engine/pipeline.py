@@ -35,7 +35,7 @@ from jitgrad.schedule.plan import Kernel, Plan
 from jitgrad.schedule.rangeify import Updates, rangeify
 from jitgrad.schedule.reshaping import renumber_ranges, simplify_ranges
 from jitgrad.schedule.splitting import limit_arguments, split_reductions
-from jitgrad.schedule.starts import share_starts
+from jitgrad.schedule.starts import share_constants, share_starts
 from jitgrad.settings import Options
 from jitgrad.tile.lower import lower_kernel
 from jitgrad.tile.maths import expand_maths
@@ -141,6 +141,7 @@ PLAN_PASSES = PassManager(
         Pass("update in place", "schedule", lambda plan, job: update_in_place(plan)),
         Pass("number ranges", "schedule", _each_kernel(renumber_ranges)),
         Pass("share starts", "schedule", lambda plan, job: share_starts(plan, job.target)),
+        Pass("share constants", "schedule", lambda plan, job: share_constants(plan, job.target)),
         Pass("choose schedules", "schedule", _choose_schedules(may_pack=True)),
         Pass("revise schedules", "schedule", lambda plan, job: job.revise(plan, job.target) if job.revise else plan),
         *STAGING_PASSES.passes,

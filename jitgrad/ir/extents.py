@@ -1,12 +1,15 @@
-"""Takes a function. Gives it with other extents, wherever its nodes' payloads hold one."""
+"""Takes a function. Gives it with other extents, wherever its payloads hold one. Sizes can carry constants too."""
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from jitgrad.ir.affine import evaluate
+from jitgrad.ir import dtypes
+from jitgrad.ir.affine import evaluate, node_of, size
+from jitgrad.ir.dtypes import DType
 from jitgrad.ir.opcodes import Ops
 from jitgrad.ir.payloads import Function, Index, Span
 from jitgrad.ir.uop import UOp, toposort
@@ -36,6 +39,22 @@ def with_extents(function: Function, change: Change, make: Make) -> Function:
                 arg = replace(arg, **{field.name: with_extents(inner, change, make)})
         made[node] = make(node, [made[source] for source in node.src], arg)
     return Function(tuple(map(made.__getitem__, function.params)), tuple(map(made.__getitem__, function.results)))
+
+
+def bits_of(constant: UOp) -> int:
+    """The value of a CONST as an int64, which a run-time size can carry."""
+    if constant.dtype.is_float:
+        return int(struct.unpack("q", struct.pack("d", constant.arg))[0])
+    return int(dtypes.int64.convert(constant.arg))
+
+
+def carrier(name: str) -> UOp:
+    """A run-time size that carries any constant."""
+    return node_of(size(name, -(2**63), 2**63 - 1))
+
+
+def from_bits(bits: UOp, dtype: DType) -> UOp:
+    return bits.bitcast(dtypes.float64 if dtype.is_float else dtypes.int64).cast(dtype)
 
 
 def with_sizes(function: Function, sizes: Mapping[str, int]) -> Function:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from jitgrad.errors import CompilerError
@@ -155,7 +155,7 @@ class Emitter:
         while pending:
             node = pending.pop()
             if node not in known:
-                if missing := [source for source in _needs(node) if source not in known]:
+                if missing := [source for source in _needs(node, known) if source not in known]:
                     pending += (node, *reversed(missing))
                 else:
                     self.scopes.remember(node, self._compute(node))
@@ -177,7 +177,7 @@ class Emitter:
             return emit_load(scopes, node, scopes.known[node.src[2]], shape)
         if op is Ops.RARELY:
             return self._rarely(node)
-        sources = [scopes.known[source] for source in _needs(node)]
+        sources = [scopes.known[source] for source in _needs(node, scopes.known)]
         if op in ELEMENTWISE:
             return self._elementwise(node, sources)
         if op in (Ops.IDIV, Ops.IMOD):
@@ -250,7 +250,7 @@ def _narrows_index(node: UOp) -> bool:
     return node.dtype is dtypes.int32 or max(-node.src[0].vmin, node.src[0].vmax) < 2**31
 
 
-def _needs(node: UOp) -> Sequence[UOp]:
+def _needs(node: UOp, known: Container[Hashable]) -> Sequence[UOp]:
     """The nodes that must have values before this one is emitted."""
     op = node.op
     if op is Ops.AFFINE:
@@ -260,8 +260,10 @@ def _needs(node: UOp) -> Sequence[UOp]:
     if _tests_index(node) or _narrows_index(node):
         return indices.atoms_needed(node.src[-1])
     if op is Ops.RARELY:
-        outside = node.src[1].toposort(lambda each: each.op in ELEMENTWISE and each is not node.src[0])
-        return [node.src[0], node.src[2], *(each for each in outside if each.op not in ELEMENTWISE)]
+        if node.src[0] not in known or node.src[2] not in known:  # these first, so that the walk below stops early
+            return node.src[0], node.src[2]
+        outside = node.src[1].toposort(lambda each: each.op in ELEMENTWISE and each not in known)
+        return [each for each in outside if each.op not in ELEMENTWISE]
     return node.src[0].src if op is Ops.REDUCE and sums_products(node) else node.src
 
 

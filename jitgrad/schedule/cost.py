@@ -76,6 +76,11 @@ class Use(NamedTuple):
     role: Role
 
 
+def length_of(node: UOp) -> int:
+    """What a node counts towards `MAX_NODES`. A maths function is expanded later."""
+    return OP_COSTS[node.op] if node.op in MATHS else node.op not in MOVEMENT
+
+
 def is_short(node: UOp) -> bool:
     """Whether a REDUCE is over so few elements that it counts as elementwise work."""
     count = element_count(tuple(node.src[0].shape[axis] for axis in node.arg.axes))
@@ -280,7 +285,7 @@ def _needs_no_rows(use: Use) -> bool:
 def admit(node: UOp, uses: Collection[Use]) -> Role | None:
     """Record that a node joins its readers' kernels, and give the role of its sources where that changes."""
     for site in {use.site for use in uses}:
-        site.nodes += node.op not in MOVEMENT
+        site.nodes += length_of(node)
         if node.origin:
             site.origins.add(node.origin)
     if node.op is not Ops.REDUCE:

@@ -13,7 +13,7 @@ from jitgrad.ir.payloads import Index
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load
-from jitgrad.schedule.cost import MAX_FOLDS, MAX_NODES, is_worth_sharing
+from jitgrad.schedule.cost import MAX_FOLDS, MAX_NODES, is_worth_sharing, length_of
 from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail
 from jitgrad.schedule.ranges import TINY_EXTENT, estimate, extent_of, is_tiny, new_range, nodes_of, points, reindex
 from jitgrad.schedule.reshaping import simplify_ranges, unused_numbers
@@ -84,13 +84,18 @@ def _may_join(early: Kernel, late: Kernel, writers: Counter[UOp], target: Target
     if any(writers[memory] > 1 for memory in passed) or late.writes & (early.reads | early.writes):
         return False
     streams = (early.reads | late.reads | early.writes | late.writes) - passed
-    if len(early.nodes) + len(late.nodes) > MAX_NODES or folds > MAX_FOLDS:
+    if _length(early.body) + _length(late.body) > MAX_NODES or folds > MAX_FOLDS:
         return False
     if len(streams) > min(MAX_STREAMS, target.max_arguments):
         return False
     if _is_contraction(early.body) or _is_contraction(late.body):
         return folds == 1 and bool(passed)
     return bool(passed) or not (early.folds and late.folds) or _row_count(early.body) == _row_count(late.body)
+
+
+@lru_cache(maxsize=2 * LOOK_BACK)
+def _length(body: UOp) -> int:
+    return sum(map(length_of, body.toposort()))
 
 
 @lru_cache(maxsize=2 * LOOK_BACK)

@@ -16,7 +16,7 @@ from jitgrad.schedule.chain import Chain
 from jitgrad.schedule.loops import Copies, Dots, Kind, Pipeline, Place, Schedule, Stage
 from jitgrad.schedule.matrices import copies_for, units_for
 from jitgrad.schedule.plan import Kernel
-from jitgrad.schedule.ranges import extent_of, nodes_of
+from jitgrad.schedule.ranges import extent_of, kept_extent, nodes_of
 
 MAX_RUN = 512
 """Products summed in one register before they join a total, which bounds the error at about 4e-6."""
@@ -71,7 +71,8 @@ def scratch_bytes(axes: Axes, schedule: Schedule) -> int:
         step = tile_size(schedule, axis)
         if stage.place is Place.ROW and axis in axes.rows:
             return step * (2 if step > 1 else 1)  # the remainder's code has scratch of its own
-        length = schedule.block(axis) if axis in cut and stage.place is Place.BLOCK else longest(axis)
+        whole = kept_extent(axis) if stage.place is Place.ROW else longest(axis)
+        length = schedule.block(axis) if axis in cut and stage.place is Place.BLOCK else whole
         step = max(step, lanes, stage.width or 1) if axis is stage.axis else step
         return length + step - 1
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import FALSE, TRUE, all_of, coefficient_of, index_of, node_of, rebuild, terms_of
+from jitgrad.ir.affine import FALSE, TRUE, all_of, coefficient_of, index_of, node_of, rebuild, terms_of, upper
 from jitgrad.ir.payloads import Index, Shape, Write
 
 NOMINAL_EXTENT = 1000
@@ -18,6 +18,9 @@ BOUNDED = 2**24
 TINY_EXTENT = 6
 """An axis this short is held in registers whole, so work that does not vary along it is shared for free."""
 
+LONGEST_KEPT_ROW = 1 << 15
+"""How much of an unbounded row a stage has room for: 128 kB of floats. A longer row is swept without its stages."""
+
 
 def new_range(number: int, extent: Index) -> UOp:
     return UOp(Ops.RANGE, dtypes.int64, (node_of(extent),), number)
@@ -25,6 +28,13 @@ def new_range(number: int, extent: Index) -> UOp:
 
 def extent_of(axis: UOp) -> Index:
     return index_of(axis.src[0])
+
+
+def kept_extent(axis: UOp) -> int:
+    """The most steps of a range for which the values of a row are kept."""
+    extent = extent_of(axis)
+    is_open = not isinstance(extent, int) and not axis.src[0].ranges and upper(extent) >= BOUNDED
+    return LONGEST_KEPT_ROW if is_open else upper(extent)
 
 
 def is_tiny(axis: UOp) -> bool:

@@ -9,15 +9,19 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import index_of, node_of, rebuild, size, terms_of
+from jitgrad.ir.extents import bits_of, carrier, from_bits
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.target import Target
 from jitgrad.schedule.plan import Kernel, Plan, Step, varies_by_block
 
 MIN_FAMILY = 4
 """Fewer kernels than this keep their constants, which prove more about their masks."""
+MANY_KERNELS = 12
+"""So many of one form take seconds to compile, which is worth loading their floats at each call."""
 
 
 def share_starts(plan: Plan, target: Target) -> Plan:
@@ -35,6 +39,29 @@ def share_starts(plan: Plan, target: Target) -> Plan:
             columns = list(zip(*(starts.values() for _, starts in family), strict=True))
             shared.update((kernel, _told(kernel, starts, columns)) for kernel, starts in family)
     return plan.with_steps(shared.get(step, step) for step in plan.steps)
+
+
+def share_constants(plan: Plan, target: Target) -> Plan:
+    """The same for kernels that differ only in their floats, as the stretches of a long chain may."""
+    if target.is_gpu or len(plan.steps) < MANY_KERNELS:
+        return plan
+    families: dict[UOp, list[tuple[Kernel, list[UOp]]]] = defaultdict(list)
+    for step in plan.steps:
+        if isinstance(step, Kernel) and not varies_by_block(step.body):
+            floats = [node for node in step.nodes if node.op is Ops.CONST and node.dtype.is_float]
+            families[_told_constants(step, floats).canonical()[0].body].append((step, floats))
+    shared: dict[Step, Kernel] = {}
+    for family in families.values():
+        if len({tuple(floats) for _, floats in family}) >= MANY_KERNELS:
+            varying = [len(set(column)) > 1 for column in zip(*(floats for _, floats in family), strict=True)]
+            shared.update((kernel, _told_constants(kernel, [*compress(floats, varying)])) for kernel, floats in family)
+    return plan.with_steps(shared.get(step, step) for step in plan.steps)
+
+
+def _told_constants(kernel: Kernel, constants: Sequence[UOp]) -> Kernel:
+    sizes = {constant: carrier(f"%constant{number}") for number, constant in enumerate(constants)}
+    body = kernel.body.substitute({constant: from_bits(bits, constant.dtype) for constant, bits in sizes.items()})
+    return replace(kernel, body=body, given=(*kernel.given, *((bits, bits_of(each)) for each, bits in sizes.items())))
 
 
 def _starts(kernel: Kernel) -> dict[UOp, int]:

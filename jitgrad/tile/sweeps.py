@@ -13,12 +13,12 @@ from dataclasses import replace
 from functools import partial
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import TRUE, ceil_div, index_of, tested_index, upper
+from jitgrad.ir.affine import TRUE, ceil_div, index_of, maximum, minimum, tested_index, upper
 from jitgrad.ir.payloads import Index, Reduction
 from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.fusion import row_axes
-from jitgrad.schedule.loops import Kind, Schedule
-from jitgrad.schedule.ranges import dense_strides, extent_of, nodes_of, offset, stride_of
+from jitgrad.schedule.loops import Kind, Place, Schedule
+from jitgrad.schedule.ranges import dense_strides, extent_of, kept_extent, nodes_of, offset, stride_of
 from jitgrad.tile.accumulate import Accumulator, BlockedSum, FirstMaximum, filled
 from jitgrad.tile.builder import (
     CACHE_LINE,
@@ -86,7 +86,19 @@ class Sweeps:
         self.rows = row_axes(body) - set(self.scan.src[1:] if self.scan else ())
 
     def lower(self, builder: Builder) -> None:
-        self._nest(Scope(builder), self.rows, self.body.src, self._row)
+        """Rows of a run-time length are written twice: with their stages, and without for those too long to keep."""
+
+        def run(sweeps: Sweeps, _: Index, state: State) -> State:
+            sweeps._nest(Scope(builder), self.rows, self.body.src, sweeps._row)
+            return state
+
+        fits: Index = 1
+        kept = (stage.value for stage in self.schedule.stages if stage.place is Place.ROW)
+        for axis in self._ordered({axis for value in kept for axis in value.ranges} - self.rows):
+            fits = minimum(fits, maximum(kept_extent(axis) + 1 - extent_of(axis), 0))
+        builder.loop(0, fits, partial(run, self))
+        if fits != 1:
+            builder.loop(fits, 1, partial(run, Sweeps(self.body, replace(self.schedule, stages=()), self.blocks)))
 
     def _ordered(self, axes: Iterable[UOp]) -> list[UOp]:
         return sorted(axes, key=self.order.index)
@@ -248,7 +260,7 @@ class Sweeps:
     def _kept_shape(self, value: UOp) -> dict[UOp, int]:
         axes = sorted(self._ordered(value.ranges), key=lambda axis: self.tiles[axis].lanes)
         sizes = {axis: self.tiles[axis].size for axis in axes}
-        return {a: n if a in self.rows else upper(ceil_div(extent_of(a), n)) * n for a, n in sizes.items()}
+        return {a: n if a in self.rows else -(-kept_extent(a) // n) * n for a, n in sizes.items()}
 
     def _kept_index(self, scope: Scope, value: UOp) -> Index:
         shape = self._kept_shape(value)

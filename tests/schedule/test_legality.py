@@ -8,7 +8,6 @@ from jitgrad import ops
 from jitgrad.engine.pipeline import build_tiles, plan_function
 from jitgrad.errors import ScheduleError
 from jitgrad.ir import Ops, dtypes
-from jitgrad.ir.affine import size
 from jitgrad.llvm.emitter import emit_kernel
 from jitgrad.schedule.axes import Axes
 from jitgrad.schedule.legality import check_schedule, scratch_bytes
@@ -109,8 +108,8 @@ def test_rows_share_their_reductions():
     refuses(kernel, plain.cache_read(row, Place.ROW), "loads or computes")
 
 
-def test_a_row_of_unknown_length_fits_no_scratch():
-    kernel, plain, *_ = centred(width=size("n"))
+def test_a_very_long_row_fits_no_scratch():
+    kernel, plain, *_ = centred(width=2**30)
     refuses(kernel, plain.cache_read(nodes_of(kernel.body, Ops.EXP)[0], Place.ROW), "bytes of scratch")
 
 

@@ -9,6 +9,7 @@ import jitgrad as jg
 import jitgrad.nn.functional as F
 from jitgrad import Tensor, nn, optim
 from jitgrad.engine import families, statistics
+from jitgrad.schedule.ranges import LONGEST_KEPT_ROW
 from tests.tensor.helpers import assert_close, compiling_at_most, values
 
 
@@ -62,6 +63,17 @@ def test_a_size_that_stays_gets_code_of_its_own(run, monkeypatch):
     assert compiled[:6] == [1, 1, 1, 0, 0, 0] and sum(compiled) == 4
 
 
+def test_the_stretches_of_a_long_chain_share_their_kernels():
+    def chain(x, xp):
+        for number in range(600):
+            x = xp.tanh(x * (2 + number / 1000))
+        return x
+
+    before = statistics.kernels_compiled
+    assert_close(jg.jit(lambda x: chain(x, jg))(values(5)), chain(values(5), np))
+    assert statistics.kernels_compiled - before <= 4
+
+
 @pytest.mark.parametrize("make", [Tensor, np.asarray])
 def test_a_new_length_compiles_and_traces_nothing(make):
     f, traces = counted(lambda x: F.softmax(x, -1), dynamic_axes={0: {0: "rows", -1: "length"}})
@@ -71,6 +83,12 @@ def test_a_new_length_compiles_and_traces_nothing(make):
     assert traces() == 1
     assert f(make(values(0, 3))).shape == (0, 3) and f(make(values(2, 3, 4))).shape == (2, 3, 4)
     assert f(make(np.ones((2, 2)))).dtype is jg.float64
+
+
+def test_rows_on_both_sides_of_the_longest_that_is_kept():
+    f = jg.jit(lambda x: F.softmax(x, -1), dynamic_axes={"x": 1})
+    for length in (LONGEST_KEPT_ROW - 1, LONGEST_KEPT_ROW, LONGEST_KEPT_ROW + 1, 3 * LONGEST_KEPT_ROW):
+        assert_close(f(x := values(3, length)) * length, softmax(x) * length)
 
 
 USES = {

@@ -29,6 +29,7 @@ FUNCTIONS = {
     "reductions": lambda x, y: x.max(axis=0) * jg.cumulative_sum(y, axis=1) + x.argmax(axis=1)[:, None],
     "products": lambda x, y: F.linear(x @ y.T, y.T, x[0]),
     "gather": lambda x, y: jg.take(x, y.argmax(axis=0), axis=0) * x[y.argmax() % 3, 0],
+    "sort": lambda x, y: jg.sort(x, axis=0) + jg.searchsorted(jg.sort(y[0]), x),
     "scatter": written,
     "scatter_add": lambda x, y: jg.scatter_add(x, (y > 0).astype(jg.int64), y, axis=0),
     "own gradients": lambda x, y: F.layer_norm(F.softmax(x, 1) + F.relu(x * 0), (4,), y[0], y[1]) * y,

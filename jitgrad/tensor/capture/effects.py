@@ -195,10 +195,8 @@ class Effects:
         source, sized = self.source, self.guards.sized
         term = source.let(source.call(Term))
         weight = sized(lambda extents: math.prod(extents.shape(kind.shape)) * kind.dtype.itemsize >> MEGABYTE_BITS)
-        source.line(
-            f"{term}.kind = {sized(lambda extents: extents.kind(kind))}; {term}.step = {step}; {term}.operands = {operands}"
-        )
-        source.line(f"{term}.buffer = {buffer}; {term}.weight = {weight}")
+        source.line(f"{term}.kind = {sized(lambda extents: extents.kind(kind))}; {term}.step = {step}")
+        source.line(f"{term}.operands = {operands}; {term}.buffer = {buffer}; {term}.weight = {weight}")
         return term
 
     def _record_history(self) -> dict[Term, tuple[Step, str]]:
