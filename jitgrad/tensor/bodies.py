@@ -60,6 +60,11 @@ class Body:
             return marked(term, BOUNDARY if kind.tracked else Step(MARK), Role.DERIVED)
         return term
 
+    def record_for(self, tensor: Handle) -> None:
+        """Record for a plain tensor from outside, as for what is carried. The trace then sees where it is detached."""
+        local = self.scope.view(tensor)
+        local._term = self.scope.views[id(tensor)].start = marked(local._term, Step(MARK), Role.DERIVED)
+
     def tensors(self, terms: Iterable[Term]) -> list[Any]:
         return [wrap(term, self.scope) for term in terms]
 

@@ -60,7 +60,16 @@ def scan(
     All may be containers, or None. Without `xs`, `length` counts the steps. `reverse` starts from the last slice.
     """
     require_function("scan", f)
+    return _scan(f, init, xs, length, reverse, [])
+
+
+def _scan(
+    f: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: bool, gaining: list[Handle]
+) -> tuple[Any, Any]:
+    """`gaining` are plain tensors from outside to which an earlier trace has assigned values that need gradients."""
     with Body("scan") as body:
+        for tensor in gaining:
+            body.record_for(tensor)
         state = [body.argument(start, start.shape, carried=True) for start in map(term_of, leaves(init))]
         steps, slices = _slices(body, [term_of(leaf) for leaf in leaves(xs)], length)
         with body.running():
@@ -68,6 +77,9 @@ def scan(
             if not (isinstance(output, (tuple, list)) and len(output) == 2):
                 raise TypeError(f"scan: the function must return a pair (carry, y), not {type(output).__name__}")
             nexts, rows = _next_state(body, output[0], init, state), [term_of(leaf) for leaf in leaves(output[1])]
+        writes = body.writes().items()
+        if more := [view.original for view, term in writes if term.kind.derived and not view.start.kind.tracked]:
+            return _scan(f, init, xs, length, reverse, gaining + more)
         carried, written = _carried(body, state, nexts)
         closed = body.close([*carried.values(), *rows], list(carried))
         results = call(Scan((steps,), closed.function, len(carried), bool(reverse)), closed.sources)

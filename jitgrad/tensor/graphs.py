@@ -94,7 +94,7 @@ class Graph:
                 nodes[place] = template.build(operands, own, step.origin, tracking)
             if tracking:
                 node = nodes[place]
-                if node.tracked and not kind.derived:
+                if node.tracked and not kind.derived and node.op is not Ops.SINK:  # whose parts are detached each
                     node = UOp(Ops.DETACH, node.dtype, (node,))
                 is_point = kind.tracked and (template is MARK or place in inputs)
                 nodes[place] = UOp(Ops.LEAF, node.dtype, (node,), step) if is_point else node

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jitgrad as jg
-from jitgrad import Tensor, nn
+from jitgrad import Tensor, nn, optim
 from jitgrad.engine import compile_function
 from jitgrad.engine.link import Linker
 from jitgrad.settings import current_options
@@ -100,6 +100,38 @@ def test_scan_assigns_and_draws(run):
 
     draws = run(lambda: jg.scan(step, None, length=5)[1])
     assert len({*draws().tolist(), *draws().tolist()}) == 10 == count.item()
+
+
+def test_a_tensor_from_outside_may_gain_a_gradient_and_be_detached_again():
+    def f(xs):
+        total = Tensor(1.0)
+        jg.scan(lambda c, x: (c, total.assign(total * x + total.detach())), 0.0, xs)
+        return total
+
+    assert jg.grad(f)(Tensor([2.0, 3.0, 4.0])).tolist() == [12, 12, 12]
+
+
+def test_a_scan_of_training_steps():
+    def losses(scan):
+        jg.manual_seed(0)
+        model = nn.Linear(2, 1)
+        optimizer = optim.SGD(model.parameters(), lr=0.1)
+
+        def step(carry, x):
+            (loss := (model(x) ** 2).mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return carry, loss
+
+        return scan(step, None, Tensor(values(4, 3, 2)))[1]
+
+    assert_close(losses(jg.scan), losses(looped).numpy())
+
+
+def test_functions_may_give_nothing():
+    assert jg.scan(lambda c, x: (c, x), None, length=3) == (None, None)
+    assert jg.cond(True, lambda: None, lambda: None) is None
+    assert jg.checkpoint(lambda x: "nothing")(jg.ones(2)) == "nothing"
 
 
 def test_the_gradient_of_a_scan_sees_the_same_draws():
