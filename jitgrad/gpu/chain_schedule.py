@@ -19,6 +19,8 @@ from jitgrad.tile.sheets import PADDING, WIDEST_PANEL
 
 LONG_ROW = 256
 """With fewer keys, a block is over before warpgroups repay their slower start."""
+BUSY_ENOUGH = 0.7
+"""Of the multiprocessors. Halving a tile to reach the rest would cost more than they give."""
 _SHAPES = {
     Dots.GROUP: [(128, 128, 64, 4), (128, 64, 64, 4), (128, 32, 64, 4), (64, 64, 32, 4), (64, 32, 32, 4)],
     Dots.WARP: [(128, 64, 32, 4), (64, 64, 32, 4), (64, 32, 32, 4), (32, 32, 16, 4)],
@@ -60,7 +62,7 @@ def _slots(chain: Chain, tiling: Tiling, target: Target) -> int:
 
 
 def propose_chain(chain: Chain, target: Target) -> Schedule | None:
-    """The fastest tiling that fits and leaves no multiprocessor idle, or else the one that leaves fewest."""
+    """The fastest tiling that fits and keeps the card busy, or else the one that comes closest."""
     rows, keys = points([chain.rows]), points([chain.keys])
     fitting = [(tiling, slots) for tiling in _tilings(chain, target) if (slots := _slots(chain, tiling, target))]
     if not fitting or min(rows, keys) < SMALLEST_SIDE:
@@ -68,7 +70,11 @@ def propose_chain(chain: Chain, target: Target) -> Schedule | None:
 
     def busy(tiling: Tiling) -> float:
         blocks = -(-rows // tiling.height)
-        return min(points(chain.batch) * blocks / target.cores, 1) if 2 * tiling.height <= 3 * max(rows, 32) else 0
+        return (
+            min(points(chain.batch) * blocks / target.cores, BUSY_ENOUGH)
+            if 2 * tiling.height <= 3 * max(rows, 32)
+            else 0
+        )
 
     return schedule_for(chain, *max(fitting, key=lambda each: busy(each[0])), target)
 

@@ -45,7 +45,7 @@ ALIGNMENT_BYTES = 3072
 SPARE_REGISTERS = 56
 """For addresses, masks and the operands in use."""
 
-# A multiprocessor's rates for each cycle, as measured on an H100.
+# A multiprocessor's rates for each cycle, fitted to timings on an H100.
 MULTIPLY_ADDS = {Dots.THREAD: 128, Dots.WARP: 1024, Dots.GROUP: 2048}
 SHARED_BYTES = 128
 CACHE_BYTES = 52
@@ -57,7 +57,7 @@ STEP_CYCLES = {Dots.THREAD: 200, Dots.WARP: 250, Dots.GROUP: 0}
 COPY_CYCLES = 3
 GROUP_START_CYCLES = 1000
 """To fetch the tensor maps, and to fill and drain the deeper pipeline."""
-PAIR_START_CYCLES = 2400
+PAIR_START_CYCLES = 2800
 BUSY_GROUP_CYCLES = {False: 260, True: 220}
 """What a step costs warpgroups beyond its products, once the card is busy for long: alone, and in pairs."""
 

@@ -90,6 +90,7 @@ class Spread(NamedTuple):
         threads, lines, length = builder.threads, layout.lines, layout.length
         width = math.gcd(width, lines * length // threads)
         along = math.gcd(length // width, threads)
+        assert lines * along % threads == 0, "a block's threads do not share this matrix evenly"
         line, vector = divide(builder.thread, along)
         line += positions(lines * along // threads, 2) * (threads // along)
         return Spread(line, (vector + positions(length // (width * along), 1) * along) * width, width)

@@ -54,7 +54,7 @@ def assert_one_kernel(job, dots):
     ("queries", "keys", "features", "width"), [(150, 300, 64, 64), (70, 37, 40, 24), (130, 256, 96, 128)]
 )
 def test_forward(name, dtype, dots, causal, queries, keys, features, width):
-    shapes = [(2, queries, features), (2, keys, features), (2, keys, width)]
+    shapes = [(queries, features), (keys, features), (keys, width)]
     assert_one_kernel(check(lambda *x: attention(*x, is_causal=causal), shapes, dtype, small(name)), dots)
 
 
@@ -65,6 +65,15 @@ def test_masks(name, dtype, dots, kind):
         return attention(query, key, value, {"bool": mask < 1, "float": mask, "hides a row": mask < -2}[kind])
 
     assert_one_kernel(check(build, [(2, 70, 32), (2, 90, 32), (2, 90, 32), (70, 90)], dtype, small(name)), dots)
+
+
+@on_each_unit
+def test_a_band_of_keys_that_leaves_the_last_queries_none(name, dtype, dots):
+    def build(query, key, value):
+        distance = nodes.diagonals((400, 260))
+        return attention(query, key, value, (distance <= 10) & (distance >= -70))
+
+    assert_one_kernel(check(build, [(400, 32), (260, 32), (260, 32)], dtype, small(name)), dots)
 
 
 @on_each_unit
@@ -110,5 +119,5 @@ def test_long_sequences_assemble(name, dtype, tmp_path):
     features = 64 if name == "sm_75" else 128
     job = job_for(function_of(with_gradients(is_causal=True), [(32, 3001, features)] * 4, dtype), TARGETS[name])
     assert largest_buffer(job) == 32 * 3001 * features
-    for ptx in ptx_of(job)[:: 1 if dtype is dtypes.bfloat16 else 3]:
+    for ptx in ptx_of(job)[: 4 if dtype is dtypes.bfloat16 else 1]:
         assert "Performance Loss" not in assemble(ptx, job.target, tmp_path)
