@@ -25,6 +25,8 @@ from benchmarks.results import Entry, Results
 from benchmarks.worker import Job
 from benchmarks.workloads import GROUPS, draw_case, rows_on, select
 from jitgrad.cpu.targets import host_target
+from jitgrad.engine.devices import device_named
+from jitgrad.errors import DeviceError
 
 DEFAULT_PEERS = [peer for peer in PEERS if peer != "tinygrad"]
 FIRST_CALL_ROWS = ["bias_gelu", "resnet18", "transformer_step"]
@@ -75,6 +77,7 @@ def settle_options(options: argparse.Namespace) -> None:
     for row in options.rows:
         if row not in possible:
             raise ValueError(f"{row} is not a row for --device {options.device}")
+    device_named(options.device).target()  # says why, if there is no such device
     options.seed = options.seed or 0
     if options.seed < 0:
         raise ValueError("--seed must be 0 or more")
@@ -173,7 +176,7 @@ def main() -> int:
     options = parser.parse_args()
     try:
         settle_options(options)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, DeviceError) as error:
         parser.error(str(error))
     show = show_fresh_processes if options.first_call or options.memory else show_race
     return 0 if show(options) else 1
