@@ -46,6 +46,7 @@ OP_COSTS = {
     **dict.fromkeys((Ops.DIV, Ops.SQRT, Ops.RSQRT), 8),
     **dict.fromkeys((Ops.FLOORDIV, Ops.MOD), 24),
 }
+_LENGTHS = dict.fromkeys(MOVEMENT, 0) | dict.fromkeys(MATHS, 16) | dict.fromkeys((Ops.SIN, Ops.COS, Ops.TAN), 48)
 
 
 @dataclass(eq=False)
@@ -77,8 +78,8 @@ class Use(NamedTuple):
 
 
 def length_of(node: UOp) -> int:
-    """What a node counts towards `MAX_NODES`. A maths function is expanded later."""
-    return OP_COSTS[node.op] if node.op in MATHS else node.op not in MOVEMENT
+    """What a node counts towards `MAX_NODES`. A maths function is expanded later, with its rare paths."""
+    return _LENGTHS.get(node.op, 1)
 
 
 def is_short(node: UOp) -> bool:

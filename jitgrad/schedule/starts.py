@@ -16,12 +16,11 @@ from jitgrad.ir.affine import index_of, node_of, rebuild, size, terms_of
 from jitgrad.ir.extents import bits_of, carrier, from_bits
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.target import Target
+from jitgrad.schedule.cost import MAX_NODES, length_of
 from jitgrad.schedule.plan import Kernel, Plan, Step, varies_by_block
 
 MIN_FAMILY = 4
 """Fewer kernels than this keep their constants, which prove more about their masks."""
-MANY_KERNELS = 12
-"""So many of one form take seconds to compile, which is worth loading their floats at each call."""
 
 
 def share_starts(plan: Plan, target: Target) -> Plan:
@@ -42,8 +41,8 @@ def share_starts(plan: Plan, target: Target) -> Plan:
 
 
 def share_constants(plan: Plan, target: Target) -> Plan:
-    """The same for kernels that differ only in their floats, as the stretches of a long chain may."""
-    if target.is_gpu or len(plan.steps) < MANY_KERNELS:
+    """The same for kernels that differ only in their floats, where that spares a long kernel's compile."""
+    if target.is_gpu or len(plan.steps) < MIN_FAMILY:
         return plan
     families: dict[UOp, list[tuple[Kernel, list[UOp]]]] = defaultdict(list)
     for step in plan.steps:
@@ -52,7 +51,8 @@ def share_constants(plan: Plan, target: Target) -> Plan:
             families[_told_constants(step, floats).canonical()[0].body].append((step, floats))
     shared: dict[Step, Kernel] = {}
     for family in families.values():
-        if len({tuple(floats) for _, floats in family}) >= MANY_KERNELS:
+        spared = len({tuple(floats) for _, floats in family}) - 1
+        if spared * sum(map(length_of, family[0][0].nodes)) >= MAX_NODES:
             varying = [len(set(column)) > 1 for column in zip(*(floats for _, floats in family), strict=True)]
             shared.update((kernel, _told_constants(kernel, [*compress(floats, varying)])) for kernel, floats in family)
     return plan.with_steps(shared.get(step, step) for step in plan.steps)
