@@ -151,6 +151,9 @@ class SweepPlanner:
         else:
             wanted = 8 if sums and weight <= HEAVY // 2 else 4
         most, vectors = max(1, min(fitting, wanted)), tile_count(axis, self.costs.lanes)
+        swept = axis in self.axes.stored and any(axis in node.bound_ranges for node in self.kernel.folds)
+        if swept and kept_extent(axis) < upper(extent_of(axis)):
+            return min(most, 2)  # a row of unknown length may be short, and each sweep ends in a whole masked tile
         if not isinstance(extent_of(axis), int) or vectors > 16 * most:
             return most
         return -(-vectors // -(-vectors // most))  # tiles of even size leave the least over
