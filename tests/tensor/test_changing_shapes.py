@@ -31,6 +31,7 @@ def counted(function, **settings):
 
 @pytest.mark.filterwarnings("ignore:jit has traced")
 @pytest.mark.parametrize("run", [lambda function: function, jg.jit], ids=["eager", "jit"])
+@pytest.mark.cpu_only
 def test_200_lengths_through_a_softmax_compile_at_most_five_kernels(run):
     f, before = run(lambda x: F.softmax(x, -1)), statistics.kernels_compiled
     for length in range(1, 201):
@@ -39,6 +40,7 @@ def test_200_lengths_through_a_softmax_compile_at_most_five_kernels(run):
 
 
 @pytest.mark.parametrize("run", [lambda function: function, jg.jit], ids=["eager", "jit"])
+@pytest.mark.cpu_only
 def test_extents_and_constants_that_follow_the_sizes(run):
     def f(x, xp):
         flat = xp.concat([x, x[1:]]).reshape(-1)
@@ -53,6 +55,7 @@ def test_extents_and_constants_that_follow_the_sizes(run):
 
 
 @pytest.mark.parametrize("run", [lambda function: function, jg.jit], ids=["eager", "jit"])
+@pytest.mark.cpu_only
 def test_a_size_that_stays_gets_code_of_its_own(run, monkeypatch):
     monkeypatch.setattr(families, "_WORK_THAT_REPAYS", 5 * families._WORK_OF_A_CALL)
     f, compiled = run(lambda x: jg.sinh(x).sum(axis=1) * (2 if run is jg.jit else x[:, 0])), []
@@ -63,6 +66,7 @@ def test_a_size_that_stays_gets_code_of_its_own(run, monkeypatch):
     assert compiled[:6] == [1, 1, 1, 0, 0, 0] and sum(compiled) == 4
 
 
+@pytest.mark.cpu_only
 def test_the_stretches_of_a_long_chain_share_their_kernels():
     def chain(x, xp):
         for number in range(600):
