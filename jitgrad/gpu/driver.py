@@ -64,6 +64,8 @@ class Driver:
         self.memory_bytes: int = device.total_memory()
         self.context = device.retain_primary_context()
         self.lock = threading.RLock()
+        self.is_capturing = False
+        """While it is, the driver refuses to wait. Only a signal handler can get in then."""
         self.held: dict[int, tuple[Any, ref[Any]]] = {}
         self.dropped: list[ref[Any]] = []
 
@@ -159,7 +161,7 @@ def on_card(function: Callable[Concatenate[Driver, Arguments], Result]) -> Calla
         with card.lock:
             card.context.push()
             try:
-                if card.dropped:
+                if card.dropped and not card.is_capturing:
                     card.free_dropped()
                 return function(card, *arguments)  # type: ignore[call-arg]
             except card.pycuda.Error as error:

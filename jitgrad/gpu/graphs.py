@@ -76,11 +76,14 @@ class Graph:
         self.card, self.executable, graph = card, c_void_p(), c_void_p()
         self.receipt = card.hold(_Handles(card.library, graph, self.executable))
         library, stream = card.library, _capturing_stream(card)
-        card.check(library.cuStreamBeginCapture_v2(c_void_p(stream.handle), _RELAXED_CAPTURE))
-        try:
+        handle, captured, end = c_void_p(stream.handle), pointer(graph), library.cuStreamEndCapture
+        try:  # Ctrl-C may come after any call, and a capture that is left open would make every later wait fail
+            card.is_capturing = True
+            card.check(library.cuStreamBeginCapture_v2(handle, _RELAXED_CAPTURE))
             self.nodes = [self._capture(launch, bases, stream) for launch in launches]
         finally:
-            status = library.cuStreamEndCapture(c_void_p(stream.handle), pointer(graph))
+            card.is_capturing = False
+            status = end(handle, captured)
         card.check(status or library.cuGraphInstantiateWithFlags(pointer(self.executable), graph, ctypes.c_uint64(0)))
         self.updates: dict[int, _Update] = {}
 

@@ -49,6 +49,7 @@ def _host(address):
 
 def _drain():
     _call("wait")
+    assert not counts["open captures"]
     while _queue:
         _queue.popleft()()
 
@@ -174,6 +175,7 @@ class LibCuda:
 
     def _cuStreamBeginCapture(stream, mode):
         _captured.clear()
+        counts["open captures"] = 1
 
     def _cuStreamGetCaptureInfo(stream, state, number, graph, last, length):
         last[0] = ctypes.pointer(ctypes.c_void_p(len(_captured)))
@@ -182,6 +184,7 @@ class LibCuda:
         assert nodes[0] == len(_captured)
 
     def _cuStreamEndCapture(stream, graph):
+        counts["open captures"] = 0
         graph[0] = _handle(_captured.copy())
 
     def _cuGraphInstantiateWithFlags(executable, graph, flags):

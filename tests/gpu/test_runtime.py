@@ -131,6 +131,23 @@ def test_a_steady_call_is_one_graph_launch_and_a_new_address_updates_only_its_ke
     assert (simulator.counts - before)["cuGraphExecKernelNodeSetParams_v2"] == 1
 
 
+@pytest.mark.parametrize("call_name", ["cuStreamBeginCapture_v2", "cuStreamEndCapture", "cuGraphInstantiateWithFlags"])
+def test_ctrl_c_while_a_graph_is_built_leaves_the_card_working(call_name, monkeypatch):
+    x = randn(300, 70)
+    executable, library = compiled_for(chain, x, x).bind(), driver().library
+    function = getattr(library, call_name)
+
+    def interrupted(*arguments):
+        function(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(library, call_name, interrupted)
+        run(executable, x, x)
+    synchronize()
+    assert_close([run(executable, x, x)[0].view()], [chained(x, x)])
+
+
 def test_arguments_may_lie_on_the_host():
     small, large, empty = randn(3), randn(3, 10_000), randn(0)
     executable = compiled_for(lambda a, b, c, d: (a * ops.sum(b, 1) + c, d + d), small, large, randn(), empty).bind()
