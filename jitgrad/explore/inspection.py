@@ -102,7 +102,8 @@ def _format_step(step: Step) -> str:
         condition, body = (_indented(iter([format_plan(plan)])) for plan in (step.condition, step.body))
         return f"loop over {_names(step.operands)}, while:\n{condition}\ndo:\n{body}"
     if isinstance(step, Group):
-        head = f"for each of {step.blocks} blocks, with {_names(sorted(step.local, key=lambda m: m.arg.number))} in scratch:"
+        local = _names(sorted(step.local, key=lambda buffer: buffer.arg.number))
+        head = f"for each of {step.blocks} blocks, with {local} in scratch:"
         return f"{head}\n{_indented(map(_format_step, step.kernels))}"
     assert step.schedule is not None
     lines = ", ".join(f"{os.path.basename(origin.file)}:{origin.line}" for origin in sorted(step.origins))
