@@ -24,7 +24,7 @@ from jitgrad.ir.affine import (
 from jitgrad.ir.payloads import Index, Shape
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
-from jitgrad.schedule.chains import Chain, ChainFinder, Reach, contraction_of, stored_at
+from jitgrad.schedule.group_choice import Chain, ChainFinder, Reach, contraction_of, stored_at
 from jitgrad.schedule.layout import choose_order
 from jitgrad.schedule.masking import skip_masked
 from jitgrad.schedule.plan import BLOCK, Group, Kernel, Plan, Step
