@@ -216,7 +216,7 @@ class PipelinePlanner:
 
     def _keeps_sums(self, tiling: Tiling) -> bool:
         long = upper(extent_of(self.matrices.depth)) > MAX_RUN and self.contraction.fold.dtype.is_float
-        return tiling.shares > 1 or (long and tiling.dots is Dots.THREAD)
+        return tiling.shares > 1 or (long and (tiling.dots is Dots.THREAD or not self.matrices.is_rounded))
 
     def _step_cycles(self, tiling: Tiling, paired: bool, turns: int) -> float:
         """What bounds a step: the units, shared memory, or the way from the second cache."""

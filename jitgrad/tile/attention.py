@@ -61,11 +61,11 @@ def _unscaled(scores: UOp) -> tuple[UOp, float]:
 
 
 def _quick_exponential(node: UOp) -> UOp:
-    """An EXP whose result is rounded to 16 bits: one multiply-add, and the hardware's estimate."""
-    (power,) = node.src
-    raw, factor = _unscaled(power.src[0]) if power.op is Ops.SUB else (power, 1)
-    power = power * _LOG2_E if factor == 1 else raw.fma(factor * _LOG2_E, power.src[1] * -_LOG2_E)
-    return UOp(Ops.EXP2_ESTIMATE, node.dtype, (power,))
+    """An EXP whose result is rounded to 16 bits, by the hardware's estimate.
+
+    The peak is subtracted before the change of base, so that a row's greatest weight is 1 however large its scores.
+    """
+    return UOp(Ops.EXP2_ESTIMATE, node.dtype, (node.src[0] * _LOG2_E,))
 
 
 class PipelinedChain:
@@ -181,7 +181,11 @@ class PipelinedChain:
             total, *of_rows = self._raise_peak(scope, chain.softmax, total, *of_rows)
         weights = scope.value(reindex(self.unrounded, self.quick))
         weights = select(scope.valid([chain.keys]), weights, UOp.const(weights.dtype, 0)).cast(self.operand_type)
-        return self.totals.multiply(total, scores.as_left(weights), self.values.slot(slot), 0, self.step), *of_rows
+        operands = scores.as_left(weights), self.values.slot(slot), 0, self.step
+        if self.is_narrow:
+            return self.totals.multiply(total, *operands), *of_rows
+        # In float32 each block of keys is summed apart, or the error would grow with every key.
+        return total + self.totals.multiply(self.totals.zeros(dtypes.float32), *operands), *of_rows
 
     def _raise_peak(self, scope: Scope, softmax: Softmax, total: UOp, peak: UOp, mass: UOp) -> State:
         """Each thread keeps its own part of a row's mass."""

@@ -166,7 +166,7 @@ class PipelinedContract:
         sheet = Sheet.new(builder, fold, Layout(dot.height, dot.width, 1), self.shares)
         place = sheet.slot(dot.share).index(dot.rows, dot.columns + positions(dot.lanes, 0))
         length = MAX_RUN * self.shares // self.sizes[self.matrices.depth]
-        whole = self.pipeline.dots is not Dots.THREAD or upper(steps) <= length
+        whole = (self.pipeline.dots is not Dots.THREAD and self.matrices.is_rounded) or upper(steps) <= length
 
         def run(number: Index, _: State) -> State:
             stop = steps if whole else minimum((number + 1) * length, steps)

@@ -121,3 +121,10 @@ def test_long_sequences_assemble(name, dtype, tmp_path):
     assert largest_buffer(job) == 32 * 3001 * features
     for ptx in ptx_of(job)[: 4 if dtype is dtypes.bfloat16 else 1]:
         assert "Performance Loss" not in assemble(ptx, job.target, tmp_path)
+
+
+def test_huge_scores_do_not_overflow_in_16_bits():
+    def build(query, key, value):
+        return attention(query * 2.0**20, key * 2.0**20, value, scale=0.3)
+
+    check(build, [(1, 64, 32)] * 3, dtypes.bfloat16, small("sm_90a", 4))

@@ -170,3 +170,12 @@ def test_the_interpreter_sees_a_slot_that_is_refilled_too_soon(dots, dtype, monk
     monkeypatch.setattr(Ring, "_meet", lambda ring, pending: None)
     with pytest.raises(CompilerError, match=r"race|before it is written"):
         check(matmul, [(64, 1024), (1024, 64)], dtype, HOPPER, forced(dots))
+
+
+@pytest.mark.parametrize("dots", [Dots.WARP, Dots.GROUP])
+def test_a_long_sum_with_a_float32_result_runs_in_blocks(dots):
+    def build(a, b):
+        return matmul(a.cast(dtypes.float32), b.cast(dtypes.float32))
+
+    job = check(build, [(70, 1000), (1000, 40)], dtypes.bfloat16, HOPPER, forced(dots))
+    assert all(kernel.schedule.stage_of(kernel.folds[0]) for kernel in plan_function(job).kernels())
