@@ -10,13 +10,17 @@ from jitgrad.ir.uop import UOp
 
 
 def fuse_multiply_add(sink: UOp) -> UOp:
-    """A product with two readers stays whole, or they would see different values. So do 16-bit products."""
+    """A product with two readers stays whole, or they would see different values. So do 16-bit products.
+
+    So does one in `exp(a * b - peak)`: the peak may be that very product, rounded, and must cancel it exactly.
+    """
     order = sink.toposort()
     readers = Counter(source for node in order for source in node.src)
+    shifted = {node.src[0] for node in order if node.op is Ops.EXP and node.src[0].op is Ops.SUB}
     rebuilt: dict[UOp, UOp] = {}
     for node in order:
         rebuilt[node] = new = node.replace(src=[rebuilt[source] for source in node.src])
-        if node.op in (Ops.ADD, Ops.SUB) and node.dtype in (dtypes.float32, dtypes.float64):
+        if node.op in (Ops.ADD, Ops.SUB) and node.dtype in (dtypes.float32, dtypes.float64) and node not in shifted:
             for side, source in enumerate(node.src):
                 if source.op is Ops.MUL and readers[source] == 1 and source.shape == node.shape:
                     rebuilt[node] = _fused(new, side).made_for(node)

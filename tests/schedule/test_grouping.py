@@ -6,6 +6,7 @@ import math
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from jitgrad import ops
@@ -134,3 +135,15 @@ def test_random_chains(make, seeds=range(24)):
         groups += any(isinstance(step, Group) for step in compiled.plan.steps)
         assert_close(call(compiled, [x]), expected(function, [x]))
     assert groups >= len(seeds) / 4
+
+
+@pytest.mark.parametrize("size", [1e3, 1e5])
+def test_recomputed_weights_sum_to_one_however_large_the_scores(size):
+    def build(query, key, value):
+        leaf = UOp(Ops.LEAF, value.dtype, (value,), 0)
+        result = ops.scaled_dot_product_attention(query, key, leaf)
+        return gradients([result], [ops.ones_like(value)], [leaf])
+
+    arrays = [randn(2, 300, 48, seed=seed) * np.float32(size) for seed in range(3)]
+    (gradient,) = call(Compiled(job_for(trace(build, *arrays))), arrays)
+    np.testing.assert_allclose(gradient.sum(axis=1), 300, rtol=1e-5)
