@@ -55,7 +55,7 @@ class Chainer:
         return all(place == 0 or lone_atom(place) for place in self.coordinates[written])
 
     def chained(self, last: Kernel) -> Chained | None:
-        found = None if last.is_ordered else Contraction.find(last.body, last.body.src[0].bound_ranges)
+        found = None if last.is_ordered else Contraction.of_kernel(last.body)
         if found is None or len(found.reduced) != 1:
             return None
         tries = (self._through(last, weights.ranges, *found.reduced) for weights in found.operands)

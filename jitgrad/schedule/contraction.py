@@ -35,6 +35,11 @@ class Contraction:
         whole = whole and all(axis in found.operands[1].ranges for axis in found.reduced)
         return found if whole and all(map(found.own_axes, found.operands)) else None
 
+    @staticmethod
+    def of_kernel(body: UOp) -> Contraction | None:
+        """The contraction that a kernel is, over the ranges of its first store."""
+        return Contraction.find(body, body.src[0].bound_ranges)
+
     @property
     def operands(self) -> tuple[UOp, ...]:
         return self.fold.src[0].src

@@ -128,7 +128,7 @@ def _join(early: Kernel, late: Kernel, writers: Counter[UOp], target: Target) ->
 
 @lru_cache(maxsize=2 * LOOK_BACK)
 def _is_contraction(body: UOp) -> bool:
-    return Contraction.find(body, body.src[0].bound_ranges) is not None
+    return Contraction.of_kernel(body) is not None
 
 
 @lru_cache(maxsize=256)
@@ -206,7 +206,7 @@ def _keeps_its_speed(body: UOp, parts: Sequence[Kernel], target: Target) -> bool
         return False
     domains = {frozenset(store.bound_ranges) for store in body.src}
     if any(_is_contraction(part.body) for part in parts):
-        found = Contraction.find(body, body.src[0].bound_ranges) if len(domains) == 1 else None
+        found = Contraction.of_kernel(body) if len(domains) == 1 else None
         return found is not None and sum(len(part.folds) for part in parts) == 1
     folds = nodes_of(body, Ops.FOLD)
     if not folds:

@@ -129,7 +129,7 @@ class ChainFinder:
 
         That must be small, or else many times smaller than what the blocks keep out of memory, as attention's keys are.
         """
-        if (found := contraction_of(kernel)) is None:
+        if (found := Contraction.of_kernel(kernel.body)) is None:
             return True
         other = found.other(found.operand_along(reach.axis))
         largest = max(points(access.src[1].ranges) for access in (*kernel.loads, *kernel.body.src))
@@ -215,7 +215,7 @@ class ChainFinder:
             own = reach.singles.get(axis)
             if own is None or _rebinds(kernel, own) or (kernel not in local and own.src != axis.src):
                 return False
-        if products := [kernel for kernel in members if contraction_of(kernel)]:
+        if products := [kernel for kernel in members if Contraction.of_kernel(kernel.body)]:
             return all(members[kernel].singles[axis] in _batch_axes(kernel) for kernel in products)
         return distance(last.body.src[0], axis) > distance(last.body.src[0], members[last].axis)
 
@@ -224,7 +224,7 @@ class ChainFinder:
         *_, last = members
         axis, lanes, repeats = members[last].axis, self.target.vector_bytes // 4, points(singles)
         extent, fitting = points([axis]), self.target.l2_bytes // (2 * row_bytes)
-        if products := [(kernel, reach) for kernel, reach in members.items() if contraction_of(kernel)]:
+        if products := [(kernel, reach) for kernel, reach in members.items() if Contraction.of_kernel(kernel.body)]:
             if any(reach.length(1) > 1 for _, reach in products):
                 return None
             unit = 64 if lanes >= 16 else 48  # whole register tiles, with the axis as their rows or their columns
@@ -255,20 +255,16 @@ def stored_at(plan: Plan, kernel: Kernel) -> Shape:
     return plan.coordinates[kernel.body.src[0]]
 
 
-def contraction_of(kernel: Kernel) -> Contraction | None:
-    return Contraction.find(kernel.body, kernel.body.src[0].bound_ranges)
-
-
 def _rows_per_step(kernel: Kernel, reach: Reach, singles: list[UOp]) -> int:
     """How many rows of a contraction's operand one step of the block's axis stands for."""
-    found = contraction_of(kernel)
+    found = Contraction.of_kernel(kernel.body)
     assert found is not None
     own = found.own_axes(found.operand_along(reach.axis))
     return points(set(own) - {reach.axis, *(reach.singles[axis] for axis in singles)})
 
 
 def _batch_axes(kernel: Kernel) -> frozenset[UOp]:
-    found = contraction_of(kernel)
+    found = Contraction.of_kernel(kernel.body)
     return found.fold.ranges & found.operands[0].ranges & found.operands[1].ranges if found else frozenset()
 
 

@@ -24,7 +24,8 @@ from jitgrad.ir.affine import (
 from jitgrad.ir.payloads import Index, Shape
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
-from jitgrad.schedule.group_choice import Chain, ChainFinder, Reach, contraction_of, stored_at
+from jitgrad.schedule.contraction import Contraction
+from jitgrad.schedule.group_choice import Chain, ChainFinder, Reach, stored_at
 from jitgrad.schedule.layout import choose_order
 from jitgrad.schedule.masking import skip_masked
 from jitgrad.schedule.plan import BLOCK, Group, Kernel, Plan, Step
@@ -70,7 +71,7 @@ class Blocking:
             stored = [lone_atom(place) for place in stored_at(self.plan, kernel)]
             axes = [part if axis is reach.axis else None if axis in values else axis for axis in stored]
             order = choose_order(reindex(store.src[2], values), axes, True, self.target, self.constants)
-            if contraction_of(kernel) or not self._turned.isdisjoint(kernel.reads):
+            if Contraction.of_kernel(kernel.body) or not self._turned.isdisjoint(kernel.reads):
                 self._turned.add(store.src[0])
             else:
                 order.sort(key=lambda place: -distance(store, stored[place] or part))

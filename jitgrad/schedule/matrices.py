@@ -41,7 +41,7 @@ class Matrices:
     @staticmethod
     def of(body: UOp, order: Sequence[UOp], column: UOp) -> Matrices:
         """The axes of each role are fused in `order`, outermost first. `column` is one of the columns' axes."""
-        found = Contraction.find(body, body.src[0].bound_ranges)
+        found = Contraction.of_kernel(body)
         assert found is not None
         right = found.operand_along(column)
         fused = []

@@ -153,7 +153,8 @@ class Rangeify:
             inside = self._piece(node.src[0])
             return [replace(inside, place=spanned(node, inside.place))]
         if node.op is Ops.CONCAT and (self.work[node].reduces or not is_stack(node)):
-            parts, start = [self._piece(source) for source in node.src], element_count((0,))
+            parts = [self._piece(source) for source in node.src]
+            start: Index = 0
             for part in parts:
                 part.place = with_extent(part.place, node.arg, part.place[node.arg] + start)
                 start = start + part.source.node.shape[node.arg]

@@ -121,7 +121,9 @@ class PipelinedChain:
         """Where the blocks of keys that matter start, where those that need no mask start and stop, and the end."""
         chain, extent = self.chain, extent_of(self.chain.keys)
         total = ceil_div(extent, self.step)
-        first, inner, outer, last = element_count((0,)), element_count((0,)), extent // self.step, total
+        first: Index = 0
+        inner: Index = 0
+        outer, last = extent // self.step, total
         for condition, index in self.conditions.items():
             slope, sign = upper(coefficient_of(index, chain.rows)), coefficient_of(index, chain.keys)
             rest = self.corner.scope.index(index - slope * index_of(chain.rows) - sign * index_of(chain.keys))

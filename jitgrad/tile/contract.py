@@ -61,7 +61,7 @@ class Staging:
 
 class Contract:
     def __init__(self, body: UOp, schedule: Schedule, blocks: Mapping[UOp, Block]) -> None:
-        found = Contraction.find(body, body.src[0].bound_ranges)
+        found = Contraction.of_kernel(body)
         assert found is not None
         self.body, self.schedule, self.contraction = body, schedule, found
         self.blocks = dict(blocks)

@@ -23,7 +23,6 @@ from jitgrad.ir.affine import (
     upper,
 )
 from jitgrad.ir.payloads import Index
-from jitgrad.ir.shapes import element_count
 from jitgrad.schedule.ranges import estimate
 from jitgrad.tile.builder import Builder, State, positions
 from jitgrad.tile.threads import Team
@@ -212,7 +211,8 @@ class _Tiles:
 
 def interior_of(axis: UOp, extent: Index, conditions: Iterable[UOp]) -> Interior | None:
     """The stretch of an axis where those conditions `0 <= index` hold that fail only near its ends."""
-    start, stop, held = element_count((0,)), extent, []
+    start: Index = 0
+    stop, held = extent, []
     length = estimate(extent)
     for condition in conditions:
         index = tested_index(condition) or 0
