@@ -2,7 +2,8 @@
 
 from jitgrad.rewrite.graph import graph_rewrite
 from jitgrad.rewrite.matcher import PatternMatcher, Rule
+from jitgrad.rewrite.observing import Observer, PassRun, observing
 from jitgrad.rewrite.passes import Pass, PassManager
 from jitgrad.rewrite.pattern import UPat
 
-__all__ = ["Pass", "PassManager", "PatternMatcher", "Rule", "UPat", "graph_rewrite"]
+__all__ = ["Observer", "Pass", "PassManager", "PassRun", "PatternMatcher", "Rule", "UPat", "graph_rewrite", "observing"]

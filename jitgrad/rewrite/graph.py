@@ -9,6 +9,7 @@ from typing import Any
 from jitgrad.errors import CompilerError
 from jitgrad.ir.uop import UOp
 from jitgrad.rewrite.matcher import PatternMatcher, Rule
+from jitgrad.rewrite.observing import current_observers
 
 # Rules that grow a graph without end never repeat a node, so only the depth of unfinished rewrites shows them. A rule
 # that sinks through a graph adds a few levels for each node; the rest is about a second's work.
@@ -25,6 +26,7 @@ def graph_rewrite(uop: UOp, matcher: PatternMatcher, ctx: Any = None, bottom_up:
     finished: dict[UOp, UOp] = {}
     unfinished: dict[UOp, Rule | None] = {}  # the way down from the root, with the rule that replaced each node
     depth_limit = _SPARE_DEPTH
+    observers = current_observers()
 
     def replacement(node: UOp) -> UOp:
         nonlocal depth_limit
@@ -39,7 +41,10 @@ def graph_rewrite(uop: UOp, matcher: PatternMatcher, ctx: Any = None, bottom_up:
         if len(unfinished) > depth_limit:
             latest = itertools.islice(unfinished.values(), len(unfinished) // 2, None)
             raise CompilerError(f"graph_rewrite: these rules never reach a fixed point: {_names(latest)}")
-        return inherit_origin(result, node)
+        inherit_origin(result, node)
+        for observer in observers:
+            observer.rule_fired(rule.name, node, result)
+        return result
 
     # A bare node is yet to be entered. A pair waits for the node's sources (None), or for the node that replaces it.
     pending: list[UOp | tuple[UOp, UOp | None]] = [uop]

@@ -10,6 +10,7 @@ from typing import Any
 from jitgrad.errors import CompilerError
 from jitgrad.rewrite.graph import graph_rewrite
 from jitgrad.rewrite.matcher import PatternMatcher
+from jitgrad.rewrite.observing import PassRun, current_observers
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,15 @@ class PassManager:
         observe: Callable[[Pass, Any, float], None] | None = None,
     ) -> Any:
         """The last pass's output. `observe` sees each pass, its output and its seconds, even if the output is bad."""
+        observers = current_observers()
         for step in self.passes:
+            for observer in observers:
+                observer.pass_started(step.name, step.level, ir)
             start = time.perf_counter()
-            ir = step(ir, context)
+            before, ir = ir, step(ir, context)
+            seconds = time.perf_counter() - start
+            for observer in observers:
+                observer.pass_finished(PassRun(step.name, step.level, before, ir, seconds))
             if observe is not None:
                 observe(step, ir, time.perf_counter() - start)
             if verify and step.level in self.verifiers:
