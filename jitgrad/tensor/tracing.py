@@ -6,7 +6,8 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any, TypeVar, overload
 from weakref import WeakKeyDictionary, ref
@@ -186,17 +187,23 @@ def jit(
     return jitted
 
 
-def trace_function(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Function, tuple[tuple[int, int], ...], frozenset[int]]:
-    """The function, updates and constants that `jit` would compile for this call. No state is left changed."""
+@contextmanager
+def drafted(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Draft]:
+    """What `jit` would compile for this call, with its trace still open. No state is left changed."""
     experience, sizes = Experience(), Sizes()
     if isinstance(function, FunctionType) and function in _caches and (cache := _caches[function]()) is not None:
         function, experience, sizes = cache.function, cache.experience.borrowed(), cache.sizes(args, kwargs)
     traced, _ = trace(function, tuple(args), dict(kwargs), experience, sizes)
     try:
-        draft = Draft(traced)
+        yield Draft(traced)
     finally:
         traced.state.restore_arrays()
         traced.close()
-    return draft.function, draft.updates, draft.constants
+
+
+def trace_function(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Function, tuple[tuple[int, int], ...], frozenset[int]]:
+    """The function, updates and constants that `jit` would compile for this call. No state is left changed."""
+    with drafted(function, args, kwargs) as draft:
+        return draft.function, draft.updates, draft.constants

@@ -1,0 +1,92 @@
+"""Takes an open draft of a call. Gives each input of its function, with the user's name for it and its value."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jitgrad.ir import UOp
+from jitgrad.ir.interpreter.numbers import Array
+from jitgrad.tensor import generator
+from jitgrad.tensor.capture import access as ways
+from jitgrad.tensor.capture.entry import Draft
+from jitgrad.tensor.capture.state import Found, Holder
+from jitgrad.tensor.capture.trace import Trace
+from jitgrad.tensor.eager import buffers_of
+from jitgrad.tensor.scalars import concrete
+from jitgrad.tensor.terms import Term
+
+
+@dataclass(frozen=True)
+class Input:
+    """`name` is an expression such as `model.fc.weight`. `read()` gives a copy of the value, as memory holds it."""
+
+    name: str
+    read: Callable[[], Array]
+
+
+def inputs_of(draft: Draft) -> dict[UOp, Input]:
+    """By PARAM, in order. The random state is the one that the next call would get, and is not used up."""
+    trace, paths = draft.trace, _Paths(draft.trace)
+    seed, counter = generator.reserve(0)
+    known = {
+        trace.key: Input("random seed", partial(np.array, seed, np.uint64)),
+        trace.counter: Input("random counter", partial(np.array, counter, np.uint64)),
+    }
+    for (holder, key), term in trace.arrays.items():
+        known[term] = Input(paths.of_slot(holder, key), partial(np.array, holder.before[key], term.kind.dtype.storage))
+    for feed, term, _ in trace.ledger.feeds.values():
+        known[term] = _number(concrete(feed))
+    for term, view in draft.views.items():
+        name = paths.by_id.get(id(view.original), "a tensor")
+        known[term] = Input(name, partial(_value_of, view.original._term))
+        if view.gradient is not None:
+            paths.by_id.setdefault(id(view.gradient), f"{name}.grad")
+    inputs = [known.get(term) or Input("a constant", partial(_value_of, term)) for term in draft.params]
+    inputs += map(_number, draft.graph.bindings(draft.varying)[0])
+    return dict(zip(draft.function.params, inputs, strict=True))
+
+
+def sizes_of(draft: Draft) -> dict[str, int]:
+    """The value of each run-time size in the call."""
+    return draft.graph.bindings(draft.varying)[1] | draft.trace.sizes.extents.sizes
+
+
+def _value_of(term: Term) -> Array:
+    return buffers_of(term)[0].view().copy()
+
+
+def _number(packed: Any) -> Input:
+    return Input("a number", partial(np.array, packed))
+
+
+class _Paths:
+    """The expression by which the trace first reached each object."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.args, self.kwargs = (trace.state.found[id(each)] for each in trace.state.call.value)
+        self.positional: list[str] = []
+        with suppress(ValueError):  # a builtin may have no signature
+            function = trace.state.function.value
+            parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+            self.positional += [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self.by_id: dict[int, str] = {}
+        for number, found in trace.state.found.items():  # each comes after the object that it was met in
+            if found.parents:
+                self.by_id[number] = self.of_slot(*found.parents[0])
+
+    def of_slot(self, holder: Holder, key: Any) -> str:
+        owner: Found = holder.found
+        if owner is self.args:
+            return self.positional[key] if key < len(self.positional) else f"args[{key}]"
+        if owner is self.kwargs or id(owner.value) not in self.by_id:
+            return holder.label or ("self" if key == "__self__" else str(key))
+        return self.by_id[id(owner.value)] + (
+            f"[{key!r}]" if holder.access in (ways.ITEMS, ways.ELEMENTS) else f".{key}"
+        )
