@@ -9,6 +9,7 @@ from jitgrad import optim as optim
 from jitgrad import random as random
 from jitgrad.errors import TracingError as TracingError
 from jitgrad.explore import inspect_ir as inspect_ir
+from jitgrad.files import *
 from jitgrad.ir import DType as DType
 from jitgrad.ir import dtypes as dtypes
 from jitgrad.settings import options as options

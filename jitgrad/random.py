@@ -16,10 +16,11 @@ from jitgrad.ir import dtypes
 from jitgrad.ops.arguments import as_shape, broadcast_shape, require_broadcast
 from jitgrad.tensor import Tensor
 from jitgrad.tensor.creation import asarray
+from jitgrad.tensor.random import get_state, set_state
 
 __all__ = [
-    "bernoulli", "beta", "categorical", "choice", "exponential", "gamma", "gumbel", "integers", "laplace",
-    "multinomial", "normal", "permutation", "uniform",
+    "bernoulli", "beta", "categorical", "choice", "exponential", "gamma", "get_state", "gumbel", "integers", "laplace",
+    "multinomial", "normal", "permutation", "set_state", "uniform",
 ]  # fmt: skip
 
 _GAMMA_TRIES = 8  # each fails less than once in 20, so all fail less than once in 10**10

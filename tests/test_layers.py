@@ -19,7 +19,7 @@ LAYERS = [
     {"cpu", "gpu"},
     {"engine"},
     {"tensor"},
-    {"nn", "random", "einops_backend"},
+    {"nn", "files", "random", "einops_backend"},
     {"optim", "onnx", "distributed", "kernel", "explore"},
     {"__init__"},
 ]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitgrad.cpu.blocks import POOL
+from jitgrad.ir import DType
 from jitgrad.runtime.pool import Pool
 from jitgrad.runtime.storage import Storage, copy_converted
 
@@ -32,3 +33,27 @@ class Buffer(Storage):
     @property
     def __array_interface__(self) -> dict[str, Any]:
         return {"version": 3, "data": (self.address, False), "shape": self.shape, "typestr": self.dtype.storage.str}
+
+
+class Mapped(Buffer):
+    """A row-major part of a file's mapping, which is never written: a writer takes a copy first.
+
+    It lies wherever the file has it. x86-64 and AArch64 both load from any address.
+    """
+
+    __slots__ = ("array",)
+    array: NDArray[Any]
+
+    def __new__(cls, dtype: DType, array: NDArray[Any]) -> Self:
+        buffer = object.__new__(cls)
+        buffer.array, buffer.address = array, array.__array_interface__["data"][0]
+        buffer.dtype, buffer.shape, buffer.nbytes = dtype, array.shape, array.nbytes
+        return buffer
+
+    @classmethod
+    def from_numpy(cls, array: NDArray[Any], dtype: DType) -> Any:
+        return Buffer.from_numpy(array, dtype)
+
+    def view(self) -> NDArray[Any]:
+        """A read-only array over the file."""
+        return self.array.view()

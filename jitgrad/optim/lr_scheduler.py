@@ -97,7 +97,7 @@ class MultiStepLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def _ratio(self) -> float:
-        return self.gamma ** sum(self.last_epoch == each for each in self.milestones.elements())
+        return self.gamma ** sum(count * (self.last_epoch == each) for each, count in self.milestones.items())
 
 
 class ExponentialLR(LRScheduler):

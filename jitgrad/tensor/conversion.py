@@ -14,6 +14,7 @@ from jitgrad.tensor.eager import buffers_of
 from jitgrad.tensor.exchange import lies_on_gpu, term_from_gpu
 from jitgrad.tensor.graphs import CARRIERS
 from jitgrad.tensor.handle import Handle
+from jitgrad.tensor.mapped import mapped_array
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.operations import apply, cast, term_from_node
 from jitgrad.tensor.placement import CPU, GPU, copy_to, default_device
@@ -125,6 +126,8 @@ def shared_array(tensor: Handle) -> NDArray[Any]:
     term = tensor._local()._term
     if term.kind.dtype is dtypes.bfloat16:
         term = cast(term, dtypes.float32)
-    array = (term.buffer or buffers_of(term)[0]).view()
+    array = mapped_array(term) if term.step.template.only_views else None
+    if array is None:
+        array = (term.buffer or buffers_of(term)[0]).view()
     array.flags.writeable = False
     return array

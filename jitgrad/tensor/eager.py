@@ -21,6 +21,7 @@ from jitgrad.runtime.storage import Storage
 from jitgrad.settings import Options, current_options
 from jitgrad.tensor.graphs import Graph, Layout, Structure, Variation
 from jitgrad.tensor.handle import Handle
+from jitgrad.tensor.mapped import give_views
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.placement import CPU, GPU, copy_to, is_away
 from jitgrad.tensor.storing import plan_storing
@@ -75,13 +76,14 @@ class _Program:
 class _Plan:
     """What is known of one structure."""
 
-    __slots__ = ("limits", "programs", "recent", "variation")
+    __slots__ = ("limits", "programs", "recent", "variation", "views")
 
     def __init__(self, structure: Structure) -> None:
         layout = Layout(structure)
         if STAND_IN in layout.templates:
             raise missing_value()
         self.limits = _limits(layout)
+        self.views = any(template and template.only_views for template in layout.templates[: layout.roots])
         self.programs: dict[tuple[Any, ...], _Program] = {}
         self.variation = Variation()
         self.recent: tuple[_Setting | None, Any] = None, None
@@ -145,6 +147,9 @@ def compute(roots: Sequence[Term], may_overwrite: bool = True) -> None:
         graph = Graph(roots)
         terms, buffers = graph.terms, graph.buffers
         plan = _plan_for(graph.structure)
+        if plan.views and give_views(roots):
+            del graph, terms, buffers
+            continue
         setting = [*map(getrefcount, terms + buffers)], graph.scalars, may_overwrite, current_options()
         recent, program = plan.recent
         if setting != recent or (program.allowance and not next(program.allowance, False)):

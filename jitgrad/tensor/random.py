@@ -39,6 +39,27 @@ def manual_seed(seed: int) -> None:
         draws.taken, draws.seed = 0, seed
 
 
+def get_state() -> tuple[int, int]:
+    """The seed and the number of draws since it was set, which `set_state` goes on from."""
+    _refuse_tracing("get_state")
+    return generator.reserve(0)
+
+
+def set_state(state: tuple[int, int]) -> None:
+    """Go on drawing from where `get_state` was called, as a resumed training run must."""
+    _refuse_tracing("set_state")
+    match state:
+        case (int(seed), int(drawn)) if 0 <= seed < 2**64 and 0 <= drawn < 2**64:
+            generator.restart(seed, drawn)
+        case _:
+            raise TypeError(f"set_state: expected the two integers that get_state gave, not {state!r}")
+
+
+def _refuse_tracing(name: str) -> None:
+    if current_mode().scope is not None:
+        raise TracingError(f"{name}: cannot be called inside a traced function, which draws afresh at each call")
+
+
 def draw(count: int = 1) -> tuple[Tensor, Tensor]:
     """The key and the counter of the next draw, for the random functions of `jitgrad.ops`. It takes `count` in all."""
     if (scope := current_mode().scope) is None:

@@ -16,6 +16,7 @@ Scalar: TypeAlias = "UOp | int | str"
 A name in place of that integer makes it a run-time size."""
 
 _SLICES = (Ops.SHRINK, Ops.PAD)
+_VIEWS = (Ops.SHRINK, Ops.RESHAPE, Ops.PERMUTE, Ops.FLIP, Ops.BITCAST, Ops.DETACH)
 
 
 class _Line(NamedTuple):
@@ -29,10 +30,11 @@ class _Line(NamedTuple):
 class Template:
     """Its result is the last line, or without lines the operand. Templates compare by identity."""
 
-    __slots__ = ("arity", "lines", "scalar_count")
+    __slots__ = ("arity", "lines", "only_views", "scalar_count")
 
     def __init__(self, arity: int, lines: tuple[_Line, ...] = ()) -> None:
         self.arity, self.lines = arity, lines
+        self.only_views = arity == 1 and all(line.op in _VIEWS for line in lines)
         self.scalar_count = sum(len(line.arg) if line.op in _SLICES else line.op is Ops.CONST for line in lines)
 
     def build(self, operands: list[UOp], scalars: Iterator[Any], origin: Origin | None, detaching: bool) -> UOp:

@@ -22,6 +22,7 @@ from jitgrad.tensor.eager import buffers_of, compute
 from jitgrad.tensor.exchange import DLPACK_DEVICES, gpu_exchange
 from jitgrad.tensor.graphs import node_of
 from jitgrad.tensor.handle import Handle, reforms, wrap
+from jitgrad.tensor.mapped import apart_from_files
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.operators import Operators
 from jitgrad.tensor.placement import CPU, GPU, default_device, usable
@@ -38,7 +39,7 @@ class Tensor(Operators):
     def __init__(self, data: Any, dtype: Any = None, device: str | None = None, requires_grad: bool = False) -> None:
         dtype = None if dtype is None else ops.as_dtype(dtype)
         term = tensor_term(data, dtype, None if device is None else usable(device))
-        self._term = detached(term) if requires_grad or isinstance(data, Handle) else term
+        self._term = apart_from_files(detached(term)) if requires_grad or isinstance(data, Handle) else term
         self._grad, self._scope = None, current_mode().scope
         if requires_grad:
             self.requires_grad = True

@@ -13,6 +13,7 @@ from sys import getrefcount
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
+from jitgrad.cpu.memory import Mapped
 from jitgrad.errors import LateInterrupt
 from jitgrad.runtime.storage import Storage
 from jitgrad.tensor.terms import Term, new_term
@@ -48,10 +49,10 @@ def wait_for_writers() -> None:
 
 
 def unshare(taken: list[Any], tensors: Sequence[Handle]) -> None:
-    """Give a copy to each of a write's tensors whose value something else can see."""
+    """Give a copy to each of a write's tensors whose value something else can see, or a file holds."""
     counts = [*map(getrefcount, taken)]
     for place, (partner, tensor) in enumerate(enumerate(tensors, len(tensors))):
-        if counts[place] + counts[partner] > ALONE:
+        if counts[place] + counts[partner] > ALONE or type(taken[partner]) is Mapped:
             term, buffer = taken[place], taken[partner]
             copy = buffer.copy()
             private = new_term(term.kind, term.step, term.operands, None, term.weight)
@@ -71,7 +72,7 @@ def overwrite(terms: list[Term], buffers: list[Storage], running: Callable[[], I
     try:
         for term in terms:
             term.buffer = None
-        if not forks and max(map(getrefcount, buffers)) <= _IN_THREE_LISTS:
+        if not forks and max(map(getrefcount, buffers)) <= _IN_THREE_LISTS and Mapped not in map(type, buffers):
             steps = running()
             try:
                 done += steps

@@ -11,6 +11,7 @@ from threading import get_ident
 from typing import Any
 
 from jitgrad import engine
+from jitgrad.cpu.memory import Mapped
 from jitgrad.engine.devices import device_named
 from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.payloads import Function, Shape
@@ -217,7 +218,8 @@ class Draft:
         source.line("".join(f"{term}.buffer = " for term in terms) + "None")
         source.line(f"taken = [{variables}]; write = {thread}, taken; {writes}[:0] = [write]")
         source.line("try:")
-        source.line(f"    if sum(map({source.constant(getrefcount)}, taken)) > {writing.ALONE * len(terms)}:")
+        shared = f"sum(map({source.constant(getrefcount)}, taken)) > {writing.ALONE * len(terms)}"
+        source.line(f"    if {shared} or {source.constant(Mapped)} in map(type, ({listed(buffers)})):")
         source.line(f"        try: {source.call(writing.unshare, 'taken', f'[{listed(tensors)}]')}")
         source.line(f"        finally: {variables}= taken")
         source.line(f"    {call}")
