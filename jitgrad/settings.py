@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
@@ -12,6 +12,7 @@ from typing import Any
 
 Grid = tuple[tuple[str, tuple[int, ...]], ...]
 GRID_NAMES = ("rows", "vectors", "lanes", "depth", "tasks")
+OPTIMIZATION_LEVELS = (0, 1, 2, 3)
 DEVICES = {"cpu": "cpu", "cuda": "cuda", "cuda:0": "cuda"}
 
 
@@ -43,6 +44,15 @@ class Options:
     search_seconds: float = 10.0
     """About the longest that the search of one function takes."""
 
+    optimize: int = 3
+    """Which passes run: 0 only those that code needs, 1 also algebra, 2 also the merging of kernels, and 3 all."""
+
+    passes: tuple[Any, ...] = ()
+    """A user's passes, given as a PassManager, a Pass, a PatternMatcher or a function, or as a list of those."""
+
+    target: str = ""
+    """The name of the target to compile for on its device, in place of the record of the hardware that is here."""
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", device_name(self.device))
         for name in ("debug", "verify", "threads", "beam"):
@@ -53,6 +63,11 @@ class Options:
             raise ValueError(f"option cache_dir must be a path or 'off', not {self.cache_dir!r}")
         if not isinstance(self.search_seconds, int | float) or not self.search_seconds > 0:
             raise ValueError(f"option search_seconds must be a number above 0, not {self.search_seconds!r}")
+        if self.optimize not in OPTIMIZATION_LEVELS:
+            raise ValueError(f"option optimize must be 0, 1, 2 or 3, not {self.optimize!r}")
+        if not isinstance(self.target, str):
+            raise ValueError(f"option target must be the name of a target, not {self.target!r}")
+        object.__setattr__(self, "passes", _as_passes(self.passes))
         object.__setattr__(self, "search_seconds", float(self.search_seconds))
         object.__setattr__(self, "grid", _as_grid(self.grid))
 
@@ -88,6 +103,14 @@ def _as_grid(given: object) -> Grid:
             raise ValueError(f"option grid needs powers of two for 'lanes', not {choices!r}")
         grid.append((name, tuple(sorted(set(map(int, values))))))
     return tuple(sorted(grid))
+
+
+def _as_passes(given: object) -> tuple[Any, ...]:
+    passes = tuple(given) if isinstance(given, list | tuple) else () if given is None else (given,)
+    for each in passes:
+        if not (callable(each) or hasattr(each, "passes") or hasattr(each, "rules")) or not isinstance(each, Hashable):
+            raise ValueError(f"option passes takes a PassManager, Pass, PatternMatcher or function, not {each!r}")
+    return passes
 
 
 def _is_pair(item: object) -> bool:

@@ -49,7 +49,7 @@ _NEON = Target(
     l2_bytes=1 << 20,
     cores=4,
 )
-_NAMED = {target.name: target for target in (_AVX2, _AVX512, _NEON)}
+TARGETS = {target.name: target for target in (_AVX2, _AVX512, _NEON)}
 _HOST_NAMES = ("cpu", "host")
 
 
@@ -80,9 +80,9 @@ def host_target() -> Target:
 def target_named(name: str) -> Target:
     if name in _HOST_NAMES:
         return host_target()
-    if name not in _NAMED:
-        raise ValueError(f"unknown target {name!r}; the CPU targets are {', '.join([*_HOST_NAMES, *_NAMED])}")
-    return _NAMED[name]
+    if name not in TARGETS:
+        raise ValueError(f"unknown target {name!r}; the CPU targets are {', '.join([*_HOST_NAMES, *TARGETS])}")
+    return TARGETS[name]
 
 
 def on_host(target: Target) -> Target:

@@ -10,19 +10,21 @@ from itertools import starmap
 
 from jitgrad.engine import plain, store
 from jitgrad.engine.blueprint import Blueprint, Check
-from jitgrad.engine.devices import CPU, device_named
+from jitgrad.engine.devices import CPU, device_named, running_target
 from jitgrad.engine.kernels import compile_kernels, helpers_for, statistics
 from jitgrad.engine.link import Linker, arguments_at
 from jitgrad.engine.pipeline import Job, plan_function
 from jitgrad.engine.runtime import loading_runtime
-from jitgrad.engine.timing import Stepper
+from jitgrad.engine.selection import users_passes
+from jitgrad.engine.timing import Stopwatch
 from jitgrad.errors import DeviceError, LateInterrupt
 from jitgrad.ir import DType, Ops, UOp
 from jitgrad.ir.affine import evaluate, node_of
 from jitgrad.ir.payloads import Function
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import toposort
-from jitgrad.runtime.program import Operand
+from jitgrad.runtime.program import Operand, Program
+from jitgrad.runtime.recording import phase
 from jitgrad.schedule.plan import Plan
 from jitgrad.schedule.rangeify import Updates
 from jitgrad.settings import Options
@@ -51,13 +53,13 @@ class Executable:
 class Compiled:
     """A job's machine code. Given a blueprint it runs no pass, and has no `plan`."""
 
-    def __init__(self, job: Job, blueprint: Blueprint | None = None) -> None:
+    def __init__(self, job: Job, blueprint: Blueprint | None = None, plan: Plan | None = None) -> None:
         self.job = job
         self.plan: Plan | None = None
         on_cpu = job.target.device == CPU.name
         with loading_runtime(job.options, helpers_for(job.target)) if on_cpu else nullcontext():
             if blueprint is None:
-                plan = self.plan = plan_function(job)
+                plan = self.plan = plan or plan_function(job)
                 kernels = [*plan.with_steps(plan.preparation).kernels(), *plan.kernels()]
                 blueprint = Blueprint.of(plan, compile_kernels(kernels, job.target, job.options))
                 statistics.functions_compiled += 1
@@ -75,6 +77,7 @@ class Compiled:
             executable = self._bindings[key] = self._link(dict(key))
         return executable
 
+    @phase("loading", "linking")
     def _link(self, sizes: dict[str, int]) -> Executable:
         routine, function = self.blueprint.routine, self.job.function
         for node in self._sizes:
@@ -83,7 +86,6 @@ class Compiled:
                     f"size {node.arg.name} must be from {node.vmin} to {node.vmax}, not {sizes.get(node.arg.name)}"
                 )
         linker = Linker(self.blueprint, sizes, self.job.target)
-        load_program = linker.device.load_program
         count = len(routine.arguments)
         places = arguments_at(routine, [Operand(number) for number in range(count)])
         offsets, prepared_bytes = {}, 0
@@ -94,14 +96,15 @@ class Compiled:
         def with_prepared(argument: int) -> dict[UOp, Operand]:
             return places | {buffer: Operand(argument, offset) for buffer, offset in offsets.items()}
 
-        whole = (with_prepared(count), count + bool(offsets))
-        call: Callable[..., None]
-        if self.plan and self.job.options.debug >= 2:
-            call = Stepper.link(self.plan.steps, linker, *whole)
-        else:
-            call = load_program(linker.link(routine.steps, *whole))
+        def load(program: Program, prepares: bool) -> Callable[..., None]:
+            stopwatch = Stopwatch(program, self.job, self.plan, sizes, prepares)
+            if self.job.options.debug >= 2 and not prepares:
+                return stopwatch.report
+            return linker.device.load_program(replace(program, timed=stopwatch))
+
+        call = load(linker.link(routine.steps, with_prepared(count), count + bool(offsets)), False)
         last = len(function.params)
-        prepare = load_program(linker.link(routine.preparation, with_prepared(last), last + 1)) if offsets else None
+        prepare = load(linker.link(routine.preparation, with_prepared(last), last + 1), True) if offsets else None
         updated = {result for result, _ in self.job.updates}
         results = (result for number, result in enumerate(function.results) if number not in updated)
         outputs = tuple((result.dtype, tuple(evaluate(n, sizes) for n in result.shape)) for result in results)
@@ -122,12 +125,15 @@ def _call_and_wait(call: Callable[..., None], wait: Callable[[], None], *argumen
         raise
 
 
-def _disk_key(job: Job) -> bytes | None:
-    """None if the job is not for the disk cache. `debug` is there to show the compiling."""
-    if job.options.debug or store.folder_of(job.options) is None:
+def _disk_key(job: Job, plan: Plan | None) -> bytes | None:
+    """None if the job is not for the disk cache. `debug` is there to show the compiling.
+
+    A user's passes could depend on anything, so they always run, and the plan that they lead to stands for them.
+    """
+    if job.options.debug or store.folder_of(job.options) is None or users_passes(job.options, "tile", job.target):
         return None
     try:
-        return plain.encode(replace(job, options=replace(job.options, cache_dir="")))
+        return plain.encode((replace(job, options=replace(job.options, cache_dir="", passes=())), plan))
     except plain.NotPlainError:  # such as a user's composite, whose decomposition could depend on anything
         return None
 
@@ -140,6 +146,7 @@ def target_for(options: Options, target: Target | None = None) -> Target:
 
 
 @lru_cache(maxsize=CACHED_FUNCTIONS)
+@phase("loading", "disk cache")
 def compile_function(
     function: Function,
     options: Options,
@@ -151,14 +158,15 @@ def compile_function(
 
     An updated parameter overlaps no other argument. Every index check and loop runs before any update is written.
     """
-    job = Job(function, target_for(options, device_named(device).target()), options, updates, constants)
-    key = _disk_key(job)
+    job = Job(function, target_for(options, running_target(device, options.target)), options, updates, constants)
+    plan = plan_function(job) if options.passes else None
+    key = _disk_key(job, plan)
     if key and (entry := store.read(key, options)):
         with suppress(DeviceError):  # a driver may refuse what a newer one has compiled
             blueprint = Blueprint.from_bytes(entry, device_named(device))
             statistics.functions_loaded += 1
             return Compiled(job, blueprint)
-    compiled = Compiled(job)
+    compiled = Compiled(job, plan=plan)
     if key:
         store.write(key, compiled.blueprint.to_bytes(), options)
     return compiled

@@ -182,10 +182,10 @@ class Families:
     def compile(
         self, function: Function, options: Options, updates: Updates, constants: frozenset[int], device: str
     ) -> Code:
-        """Like `compile_function`. A search tunes for the very sizes, and a GPU's fastest kernels need them."""
+        """Like `compile_function`. A search, a user's passes and a GPU's fastest kernels need the very sizes."""
         settings = options, updates, constants, device
         fixed = all(isinstance(extent, int) for param in function.params for extent in param.shape)
-        if fixed and device == CPU.name and not options.beam and not options.grid:
+        if fixed and device == CPU.name and not (options.beam or options.grid or options.passes):
             form, numbers = _taken_apart(function)
             if code := self._family(form, *settings).code(function, numbers):
                 return code

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 
 from jitgrad.engine.devices import CPU, device_named
 from jitgrad.engine.pipeline import build_tiles
+from jitgrad.engine.selection import users_passes
 from jitgrad.ir import UOp
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.target import Target
@@ -18,6 +19,7 @@ from jitgrad.llvm.emitter import emit_kernel
 from jitgrad.llvm.loader import release_freed_memory
 from jitgrad.runtime.device import Compilation, Library
 from jitgrad.runtime.program import Needs
+from jitgrad.runtime.recording import phase
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.plan import Kernel
 from jitgrad.settings import Options
@@ -55,19 +57,21 @@ _Draft = Callable[[Library], Binary]
 _binaries: WeakValueDictionary[_Key, Binary] = WeakValueDictionary()
 
 
+@phase("LLVM")
 def compile_kernels(
     kernels: Iterable[Kernel], target: Target, options: Options
 ) -> dict[Kernel, tuple[Binary, tuple[UOp, ...]]]:
     """Each kernel's code, with its own buffers and sizes in the order that the code takes them."""
     forms = {kernel: kernel.canonical() for kernel in kernels}
     wanted = {(form.body, form.schedule, target): form for form, _ in forms.values()}
-    found = {key: binary for key in wanted if (binary := _binaries.get(key))}
+    shared = {} if users_passes(options, "tile", target) else _binaries  # a user's tile pass is not in the key
+    found = {key: binary for key in wanted if (binary := shared.get(key))}
     missing = {key: form for key, form in wanted.items() if key not in found}
     modules = 0
     for compilation, drafts in _compilations(missing, target, options):
         library = device_named(target.device).load(compilation.object_code())
         for key, draft in drafts.items():
-            found[key] = _binaries[key] = draft(library)
+            found[key] = shared[key] = draft(library)
         statistics.kernels_compiled += len(drafts)
         modules += 1
     if modules > 1:  # a small function leaves too little to repay a walk over the heap
@@ -94,8 +98,9 @@ def _compilations(
     started: deque[tuple[Compilation, dict[_Key, _Draft]]] = deque()
     text, drafts = "", dict[_Key, _Draft]()
     for count, (key, kernel) in enumerate(kernels.items(), 1):
-        tiles = build_tiles(kernel, target, options)
-        code = emit_kernel(tiles, f"{tiles.name}__{count}", target)
+        with phase("rewriting", "lowering a kernel"):
+            tiles = build_tiles(kernel, target, options)
+            code = emit_kernel(tiles, f"{tiles.name}__{count}", target)
         text += code.text
         drafts[key] = partial(Binary, code.symbol, tiles.arguments, tiles.tasks, Needs.of(tiles, code.scratch_bytes))
         if options.debug:

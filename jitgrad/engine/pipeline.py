@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from jitgrad.engine.devices import device_named
 from jitgrad.engine.search import Revise, Rig, Runner, search_function
+from jitgrad.engine.selection import each_kernel, selected, users_passes
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.payloads import Function
 from jitgrad.ir.target import Target
@@ -18,9 +21,10 @@ from jitgrad.ir.verify import verify_graph, verify_kernel, verify_tiles
 from jitgrad.ops.control import share_scans
 from jitgrad.ops.neural.convolution import Convolution, WeightGradient
 from jitgrad.ops.neural.winograd import winograd
-from jitgrad.rewrite import Pass, PassManager, PatternMatcher, UPat, graph_rewrite
+from jitgrad.rewrite import Pass, PassManager, PatternMatcher, UPat, graph_rewrite, observing
 from jitgrad.rewrite.composites import lower_composites
 from jitgrad.rewrite.fma import fuse_multiply_add
+from jitgrad.rewrite.passes import Tally
 from jitgrad.rewrite.simplify import simplify
 from jitgrad.rewrite.widening import widen_late
 from jitgrad.schedule.algebra import closed_forms
@@ -56,8 +60,18 @@ class Job:
     """A change to the schedules that the heuristics chose, in the function's plan and in each one inside it."""
 
 
+@dataclass(frozen=True)
+class KernelJob:
+    """What the tile level's passes need to know besides the IR."""
+
+    target: Target
+    options: Options
+
+
 def _fast_convolution(ctx: Job, node: UOp) -> UOp | None:
-    if not isinstance(node.arg, (Convolution, WeightGradient)) or not device_named(ctx.target.device).uses_winograd:
+    if not isinstance(node.arg, (Convolution, WeightGradient)):
+        return None
+    if ctx.options.optimize < 3 or not device_named(ctx.target.device).uses_winograd:
         return None
     under = node.src[1].toposort(lambda each: each.op is not Ops.COMPOSITE and each.op is not Ops.REDUCE)
     fixed = all(each.arg.number in ctx.constants for each in under if each.op is Ops.PARAM)
@@ -69,7 +83,7 @@ fast_algorithms = PatternMatcher([(UPat(Ops.COMPOSITE, name="node"), _fast_convo
 
 def _rangeify(graph: UOp, job: Job) -> Plan:
     def plan_loop(function: Function, updates: Updates) -> Plan:
-        return plan_function(Job(function, job.target, job.options, updates, revise=job.revise))
+        return _planned(Job(function, job.target, job.options, updates, revise=job.revise))
 
     return rangeify(Function(job.function.params, graph.src), job.updates, job.constants, job.target, plan_loop)
 
@@ -78,14 +92,11 @@ def _group_kernels(plan: Plan, job: Job) -> Plan:
     if not (device := device_named(job.target.device)).groups_kernels:
         return chain_kernels(plan, lambda k: bool(device.propose_schedule(k, job.target, frozenset(), False).pipeline))
     one_core = replace(job, target=replace(job.target, cores=1))
-    return group_kernels(plan, job.target, lambda inner: PLAN_PASSES.run(inner, one_core, bool(job.options.verify)))
+    return group_kernels(plan, job.target, lambda inner: _run_plan_passes(inner, one_core))
 
 
 def _each_kernel(change: Callable[[UOp], UOp]) -> Callable[[Plan, Job], Plan]:
-    def run(plan: Plan, job: Job) -> Plan:
-        return plan.with_steps(replace(s, body=change(s.body)) if isinstance(s, Kernel) else s for s in plan.steps)
-
-    return run
+    return lambda plan, job: each_kernel(plan, change)
 
 
 def _choose_schedules(may_pack: bool) -> Callable[[Plan, Job], Plan]:
@@ -107,6 +118,10 @@ def _proposal(body: UOp, target: Target, constants: frozenset[UOp], may_pack: bo
     return device_named(target.device).propose_schedule(Kernel(body), target, constants, may_pack)
 
 
+def _expand_maths(tiles: TileKernel, job: KernelJob) -> TileKernel:
+    return replace(tiles, body=expand_maths(tiles.body, job.target))
+
+
 def _verify_plan(plan: Plan) -> None:
     for step in (*plan.preparation, *plan.steps):
         if isinstance(step, Kernel):
@@ -119,60 +134,98 @@ _VERIFIERS: dict[str, Callable[[Any], None]] = {
     "tile": verify_tiles,
 }
 
+
+def _at(priority: float, *passes: Pass) -> list[Pass]:
+    """A user's pass finds its place by these numbers, which docs/extending.md lists."""
+    return [replace(step, priority=priority) for step in passes]
+
+
+def _with_target(change: Callable[[Plan, Target], Plan]) -> Callable[[Plan, Job], Plan]:
+    return lambda plan, job: change(plan, job.target)
+
+
 STAGING_PASSES = PassManager(
-    [
+    _at(
+        300,
         Pass("stage ahead", "schedule", lambda plan, job: stage_ahead(plan)),
         Pass("schedule the staging", "schedule", _choose_schedules(may_pack=False)),
-        Pass("prepare constants", "schedule", lambda plan, job: prepare_constants(plan)),
-    ],
+        Pass("prepare constants", "schedule", lambda plan, job: prepare_constants(plan), optimize=1),
+    ),
     _VERIFIERS,
 )
 """A search also runs these on each candidate."""
 
 PLAN_PASSES = PassManager(
-    [
-        Pass("closed forms", "schedule", _each_kernel(lambda body: graph_rewrite(body, closed_forms))),
-        Pass("simplify ranges", "schedule", _each_kernel(simplify_ranges)),
-        Pass("drop copies", "schedule", lambda plan, job: drop_copies(plan)),
-        Pass("split reductions", "schedule", lambda plan, job: split_reductions(plan, job.target)),
-        Pass("block scans and scatters", "schedule", lambda plan, job: block_ordered(plan, job.target)),
-        Pass("limit arguments", "schedule", lambda plan, job: limit_arguments(plan, job.target)),
-        Pass("fuse kernels", "schedule", lambda plan, job: fuse_kernels(plan, job.target)),
+    _at(
+        100,
+        Pass("closed forms", "schedule", _each_kernel(lambda body: graph_rewrite(body, closed_forms)), optimize=1),
+        Pass("simplify ranges", "schedule", _each_kernel(simplify_ranges), optimize=1),
+        Pass("drop copies", "schedule", lambda plan, job: drop_copies(plan), optimize=1),
+        Pass("split reductions", "schedule", _with_target(split_reductions)),
+        Pass("block scans and scatters", "schedule", _with_target(block_ordered)),
+        Pass("limit arguments", "schedule", _with_target(limit_arguments)),
+        Pass("fuse kernels", "schedule", _with_target(fuse_kernels), optimize=2),
         Pass("update in place", "schedule", lambda plan, job: update_in_place(plan)),
         Pass("number ranges", "schedule", _each_kernel(renumber_ranges)),
-        Pass("share starts", "schedule", lambda plan, job: share_starts(plan, job.target)),
-        Pass("share constants", "schedule", lambda plan, job: share_constants(plan, job.target)),
+        Pass("share starts", "schedule", _with_target(share_starts), optimize=1),
+        Pass("share constants", "schedule", _with_target(share_constants), optimize=1),
+    )
+    + _at(
+        200,
         Pass("choose schedules", "schedule", _choose_schedules(may_pack=True)),
         Pass("revise schedules", "schedule", lambda plan, job: job.revise(plan, job.target) if job.revise else plan),
-        *STAGING_PASSES.passes,
-    ],
+    )
+    + list(STAGING_PASSES.passes),
     _VERIFIERS,
 )
 """These also run on the kernels of each group."""
 
+DECOMPOSE = Pass("decompose", "graph", fast_algorithms + lower_composites, priority=100)
+
 FUNCTION_PASSES = PassManager(
     [
-        Pass("share scans", "graph", lambda graph, job: share_scans(graph)),
-        Pass("decompose", "graph", fast_algorithms + lower_composites),
-        Pass("simplify", "graph", simplify),
-        Pass(
-            "widen late", "graph", lambda graph, job: graph_rewrite(graph, widen_late) if job.target.is_gpu else graph
-        ),
-        Pass("fuse multiply-adds", "graph", lambda graph, job: fuse_multiply_add(graph)),
+        Pass("share scans", "graph", lambda graph, job: share_scans(graph), priority=100, optimize=1),
+        DECOMPOSE,
+        Pass("simplify", "graph", simplify, priority=200, optimize=1),
+        Pass("widen late", "graph", widen_late, priority=300, optimize=1, targets=("cuda",)),
+        Pass("fuse multiply-adds", "graph", lambda graph, job: fuse_multiply_add(graph), priority=300, optimize=1),
         Pass("rangeify", "schedule", _rangeify),
-        Pass("group kernels", "schedule", _group_kernels),
-        *PLAN_PASSES.passes,
+        Pass("group kernels", "schedule", _group_kernels, optimize=3),
+    ],
+    _VERIFIERS,
+)
+"""These come first, and then `PLAN_PASSES`."""
+
+KERNEL_PASSES = PassManager(
+    [
+        Pass("build tiles", "tile with maths", lambda kernel, job: lower_kernel(kernel.body, kernel.schedule)),
+        Pass("expand maths", "tile", _expand_maths, priority=-math.inf),
     ],
     _VERIFIERS,
 )
 
-KERNEL_PASSES = PassManager(
-    [
-        Pass("build tiles", "tile with maths", lambda kernel, target: lower_kernel(kernel.body, kernel.schedule)),
-        Pass("expand maths", "tile", lambda tiles, target: replace(tiles, body=expand_maths(tiles.body, target))),
-    ],
-    _VERIFIERS,
-)
+
+def _run_plan_passes(plan: Plan, job: Job) -> Plan:
+    plan = selected(PLAN_PASSES, "schedule", job.options, job.target).run(plan, job, bool(job.options.verify))
+    return plan
+
+
+def _planned(job: Job, observe: Observer | None = None) -> Plan:
+    job = _searched(job) if job.options.beam or job.options.grid else job
+    passes = selected(FUNCTION_PASSES, "graph", job.options, job.target)
+    for step in users_passes(job.options, "graph", job.target):
+        if step.priority >= DECOMPOSE.priority:  # what it builds may be composite too
+            passes.add(DECOMPOSE, priority=step.priority)
+    return _run_plan_passes(passes.run(sink(job.function.results), job, bool(job.options.verify), observe), job)
+
+
+@contextmanager
+def _tallying(options: Options) -> Iterator[None]:
+    with ExitStack() as stack:
+        for each in options.passes:
+            if isinstance(each, PassManager):
+                stack.enter_context(observing(Tally(each)))
+        yield
 
 
 def _searched(job: Job) -> Job:
@@ -183,19 +236,24 @@ def _searched(job: Job) -> Job:
         first = job.revise or (lambda plan, target: plan)
         return replace(settled, revise=lambda plan, target: revise(first(plan, target), target))
 
-    device = Runner(lambda kernel, target: build_tiles(kernel, target, job.options), device_named(job.target.device))
+    device = Runner(lambda kernel, target: _tiles(kernel, target, job.options), device_named(job.target.device))
     rig = Rig(device, lambda plan, target: STAGING_PASSES.run(plan, replace(settled, target=target)))
-    return then(search_function(lambda revise: plan_function(then(revise)), rig, job.options))
+    return then(search_function(lambda revise: _planned(then(revise)), rig, job.options))
 
 
 def plan_function(job: Job, observe: Observer | None = None) -> Plan:
-    job = _searched(job) if job.options.beam or job.options.grid else job
-    plan: Plan = FUNCTION_PASSES.run(sink(job.function.results), job, bool(job.options.verify), observe)
-    return plan
+    with _tallying(job.options):
+        return _planned(job, observe)
 
 
 def build_tiles(kernel: Kernel, target: Target, options: Options) -> TileKernel:
-    tiles: TileKernel = KERNEL_PASSES.run(kernel, target, bool(options.verify))
+    with _tallying(options):
+        return _tiles(kernel, target, options)
+
+
+def _tiles(kernel: Kernel, target: Target, options: Options) -> TileKernel:
+    passes = selected(KERNEL_PASSES, "tile", options, target)
+    tiles: TileKernel = passes.run(kernel, KernelJob(target, options), bool(options.verify))
     if options.verify and target.is_gpu:
         verify_tiles(tiles, target)
     return tiles

@@ -20,8 +20,12 @@ import numpy as np
 from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.affine import Affine, index_of
 from jitgrad.ir.payloads import Memory, Size
+from jitgrad.schedule.plan import Plan
 
 _AS_THEY_ARE = frozenset({type(None), bool, int, str})
+
+_NOTES = frozenset({"origins", "reason", "coordinates", "numbers"})
+"""The fields of a plan and its steps that do not bear on their code."""
 
 
 class NotPlainError(TypeError):
@@ -111,8 +115,9 @@ def _way_for(kind: type) -> tuple[str, Callable[[Any], Any]]:
             return name, lambda member: member.name
         if issubclass(kind, tuple):
             return name, tuple
-        if is_dataclass(kind) and kind.__eq__ is not object.__eq__:
-            names = [field.name for field in fields(kind)]
+        planned = kind.__module__ == Plan.__module__
+        if is_dataclass(kind) and (planned or kind.__eq__ is not object.__eq__):
+            names = [field.name for field in fields(kind) if not planned or field.name not in _NOTES]
             return name, lambda record: tuple([getattr(record, each) for each in names])
     raise NotPlainError(f"a {name} cannot be written down")
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+_FAMILIES = {"avx512f": "avx512", "avx2": "avx2", "neon": "neon"}
+
 
 @dataclass(frozen=True)
 class Target:
@@ -36,6 +38,13 @@ class Target:
     """Of 32 bits. The threads that are resident share them, and one thread has at most 255."""
     shared_bytes_per_core: int = 0
     """The resident blocks share them, and the driver takes 1 KB more for each."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What a pass or a lowering may call it, most specific first: its name, its instructions and its device."""
+        families = [name for feature, name in _FAMILIES.items() if feature in self.features]
+        own = () if self.name == self.device else (self.name,)
+        return (*own, *([self.cpu] if self.is_gpu else families[:1]), self.device)
 
     @property
     def is_gpu(self) -> bool:

@@ -81,7 +81,7 @@ def units_for(operands: Sequence[UOp], target: Target) -> list[Dots]:
     kind, *others = {narrowed(operand).dtype for operand in operands}
     if target.capability < AMPERE or others or kind not in dtypes.HALVES or operands[0].dtype is not dtypes.float32:
         return [Dots.THREAD]
-    return [Dots.WARP, Dots.GROUP] if target.name == "sm_90a" else [Dots.WARP]
+    return [Dots.WARP, Dots.GROUP] if target.cpu == "sm_90a" else [Dots.WARP]
 
 
 def copies_for(dots: Dots, target: Target) -> Copies:

@@ -17,6 +17,7 @@ from jitgrad.engine.devices import device_named
 from jitgrad.errors import TracingError
 from jitgrad.ir import dtypes
 from jitgrad.ir.payloads import Function
+from jitgrad.runtime.recording import logs, phase
 from jitgrad.runtime.storage import Storage
 from jitgrad.settings import Options, current_options
 from jitgrad.tensor.graphs import Graph, Layout, Structure, Variation
@@ -27,12 +28,14 @@ from jitgrad.tensor.placement import CPU, GPU, copy_to, is_away
 from jitgrad.tensor.storing import plan_storing
 from jitgrad.tensor.templates import STAND_IN, Scalar
 from jitgrad.tensor.terms import MEGABYTE_BITS, SAME, Term, stored
+from jitgrad.tensor.watching import revised, running_passes
 from jitgrad.tensor.writing import BeingWritten, overwrite, set_buffer, wait_for_writers
 
 PENDING_LIMIT = 256
 """A graph this long compiles in a fraction of a second, and is longer than what usually fuses into one kernel."""
 
 _VARIANTS = 32  # of one structure; a loop uses two or three
+_CONSTANT_VARIANTS = 8  # under a user's passes, which may match constants; a loop soon shows more than a person tries
 
 
 def _references_when_alone() -> list[int]:
@@ -90,13 +93,20 @@ class _Plan:
 
     def program(self, graph: Graph, setting: _Setting) -> _Program:
         references, scalars, may_overwrite, options = setting
-        key = tuple(map(gt, references, self.limits)), self.variation.observe(scalars), may_overwrite, options
+        held = tuple(map(gt, references, self.limits))
+        key: tuple[Any, ...] = (held, (), may_overwrite, options, *scalars)
+        if not options.passes or (key not in self.programs and self._variants(options) >= _CONSTANT_VARIANTS):
+            key = held, self.variation.observe(scalars), may_overwrite, options
         if (program := self.programs.get(key)) is None or (program.allowance and not length_hint(program.allowance)):
             if len(self.programs) >= _VARIANTS:
                 self.programs.clear()
-            program = self.programs[key] = _compile(graph, *key)
+            with running_passes(options):
+                program = self.programs[key] = _compile(graph, *key[:4])
         self.recent = setting, program
         return program
+
+    def _variants(self, options: Options) -> int:
+        return [key[3] for key in list(self.programs)].count(options)
 
 
 _plan_for = lru_cache(maxsize=1024)(_Plan)
@@ -150,7 +160,9 @@ def compute(roots: Sequence[Term], may_overwrite: bool = True) -> None:
         if plan.views and give_views(roots):
             del graph, terms, buffers
             continue
-        setting = [*map(getrefcount, terms + buffers)], graph.scalars, may_overwrite, current_options()
+        if (options := current_options()).passes:
+            options = revised(options)
+        setting = [*map(getrefcount, terms + buffers)], graph.scalars, may_overwrite, options
         recent, program = plan.recent
         if setting != recent or (program.allowance and not next(program.allowance, False)):
             try:
@@ -159,6 +171,9 @@ def compute(roots: Sequence[Term], may_overwrite: bool = True) -> None:
                 del graph, terms, buffers  # or the next writer would find them held, and copy
                 wait_for_writers()
                 continue
+        if logs:
+            with phase("profiling"):
+                graph.close(program.varying)  # gives source lines to the nodes of a program that was compiled without
         call = program.call
         arguments: list[object] = []
         for buffer in buffers:
@@ -190,6 +205,7 @@ def compute(roots: Sequence[Term], may_overwrite: bool = True) -> None:
             term.step, term.operands = term.step if term.kind.tracked else SAME, ()
 
 
+@phase("tracing", "eager code")
 def _compile(
     graph: Graph, held: Sequence[bool], varying: tuple[int, ...], may_overwrite: bool, options: Options
 ) -> _Program:

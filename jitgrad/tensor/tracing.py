@@ -18,6 +18,7 @@ from jitgrad.errors import TracingError
 from jitgrad.ir import dtypes
 from jitgrad.ir.payloads import Function
 from jitgrad.settings import Options, current_options
+from jitgrad.settings import options as changed_options
 from jitgrad.tensor.capture.axes import DynamicAxes, Sizes
 from jitgrad.tensor.capture.entry import Draft, Entry
 from jitgrad.tensor.capture.experience import Experience
@@ -28,6 +29,7 @@ from jitgrad.tensor.handle import Handle
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.tensor import Tensor
 from jitgrad.tensor.trees import leaves, map_leaves
+from jitgrad.tensor.watching import running_passes
 
 Result = TypeVar("Result")
 
@@ -104,10 +106,11 @@ class _Cache:
         return self.axes.of_call(args, kwargs) if self.axes else Sizes()
 
     def trace_with(self, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes) -> Entry:
-        traced, outdated = trace(self.function, args, kwargs, self.experience, sizes)
+        with changed_options(**self.changes) as options:  # gradients are taken while tracing, and passes may come first
+            traced, outdated = trace(self.function, args, kwargs, self.experience, sizes)
         try:
-            options = current_options().changed(**self.changes)
-            entry = Draft(traced).finish(options, functools.partial(_give_up, ref(self)))
+            with running_passes(options):
+                entry = Draft(traced).finish(options, functools.partial(_give_up, ref(self)))
         except BaseException:
             traced.state.restore_arrays()
             raise
@@ -187,13 +190,20 @@ def jit(
     return jitted
 
 
+def options_of(function: Callable[..., Any]) -> Options:
+    """The options that a call of this function compiles with: the current ones, and its keywords if it is jitted."""
+    cache = _caches[function]() if isinstance(function, FunctionType) and function in _caches else None
+    return current_options().changed(**cache.changes if cache else {})
+
+
 @contextmanager
 def drafted(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Draft]:
     """What `jit` would compile for this call, with its trace still open. No state is left changed."""
-    experience, sizes = Experience(), Sizes()
+    experience, sizes, passes = Experience(), Sizes(), options_of(function).passes
     if isinstance(function, FunctionType) and function in _caches and (cache := _caches[function]()) is not None:
         function, experience, sizes = cache.function, cache.experience.borrowed(), cache.sizes(args, kwargs)
-    traced, _ = trace(function, tuple(args), dict(kwargs), experience, sizes)
+    with changed_options(passes=passes):
+        traced, _ = trace(function, tuple(args), dict(kwargs), experience, sizes)
     try:
         yield Draft(traced)
     finally:

@@ -30,6 +30,7 @@ from jitgrad.tensor.placement import CPU, copy_to, is_away
 from jitgrad.tensor.scalars import Extents
 from jitgrad.tensor.scopes import View
 from jitgrad.tensor.terms import Term, unmarked
+from jitgrad.tensor.watching import revised, revised_passes
 
 Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -137,6 +138,10 @@ class Draft:
     def finish(self, options: Options, give_up: Callable[[Handle], None]) -> Entry:
         """Compile. `give_up` is told of each constant that turns out to keep changing."""
         source, effects = self.source, self.effects
+        if given := options.passes:
+            options = revised(options)
+            now = source.call(revised_passes, source.constant(given))
+            source.miss_if(f"{now} is not {source.constant(options.passes)}")
         arguments = [self._argument(term) for term in self.params]
         scalars, sizes = self.graph.bindings(self.varying)
         arguments += map(source.constant, scalars)
