@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Sequence
-
 from jitgrad.cpu.blocks import ALIGNMENT
 from jitgrad.cpu.heuristics import propose_schedule
 from jitgrad.cpu.launch import load_program
 from jitgrad.cpu.memory import Buffer
 from jitgrad.cpu.targets import host_target
+from jitgrad.cpu.timing import lap_kernel, seconds
 from jitgrad.ir.target import Target
 from jitgrad.llvm.loader import Compilation, Library
 from jitgrad.runtime.device import Device
@@ -18,18 +16,6 @@ from jitgrad.runtime.device import Device
 def _runs(target: Target) -> bool:
     host = host_target()
     return (target.triple, target.cpu) == (host.triple, host.cpu) and target.features <= host.features
-
-
-def _seconds(calls: Sequence[Callable[[], None]], repeats: int) -> list[float]:
-    totals, clock = [0.0] * len(calls), time.perf_counter
-    before = clock()
-    for _ in range(repeats):
-        for place, call in enumerate(calls):
-            call()
-            after = clock()
-            totals[place] += after - before
-            before = after
-    return [total / repeats for total in totals]
 
 
 DEVICE = Device(
@@ -46,5 +32,7 @@ DEVICE = Device(
     storage=Buffer,
     alignment=ALIGNMENT,
     synchronize=lambda: None,  # a call is done when it returns
-    seconds=_seconds,
+    seconds=seconds,
+    lap_kernel=lap_kernel,
+    residency=lambda launch: None,
 )

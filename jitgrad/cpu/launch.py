@@ -22,6 +22,7 @@ from jitgrad.ir import dtypes
 from jitgrad.llvm.procedures import WORD_BYTES
 from jitgrad.runtime.lifetime import immortal
 from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require, Step
+from jitgrad.runtime.recording import RECORDING
 
 # Cycles: a few microseconds, which no other thread misses, whereas taking back a contended GIL takes milliseconds.
 _TINY_WORK = 20_000
@@ -42,6 +43,7 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_ob
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
 _SPARE_ADDRESS = ctypes.addressof(immortal((ctypes.c_int64 * len(Spare))()))
+_NEVER = immortal(ctypes.c_int64(0))
 _FALSE = Operand("literal", ctypes.addressof(immortal(ctypes.c_bool(False))))
 
 
@@ -56,6 +58,7 @@ def load_program(program: Program) -> Callable[..., None]:
         Header.WRONG_COUNT: f"wrong number of arguments: this compiled function takes {program.arguments}",
         Header.GROW_POOL: partial(grow_pool, threads),
         Header.ALLOCATE: partial(_allocate_workspace, layout[Header.WORKSPACE_BYTES]),
+        Header.TIMED: program.timed,
     }
     header = {
         Header.ARGUMENTS: program.arguments,
@@ -63,6 +66,7 @@ def load_program(program: Program) -> Callable[..., None]:
         Header.THREADS: threads,
         Header.POOL: POOL_ADDRESS,
         Header.SPARE: _SPARE_ADDRESS,
+        Header.RECORDING: ctypes.addressof(RECORDING if program.timed else _NEVER),
         # A size that no word holds must still fail to be allocated.
         **{field: min(size, sys.maxsize) for field, size in layout.items()},
         **{field: id(thing) for field, thing in objects.items()},

@@ -48,11 +48,13 @@ class Header(IntEnum):
     GROW_POOL = 5  # a callable that makes the pool that large
     SPARE = 6
     ALLOCATE = 7  # a callable that gives a workspace, as a tuple that starts with its address
-    WORKSPACE_BYTES = 8
-    OPERANDS = 9  # this and the rest are offsets in the workspace
-    VIEWS = 10
-    ARENA = 11
-    SCRATCH = 12
+    RECORDING = 8  # the address of a word; unless that is zero, the next callable takes the call
+    TIMED = 9
+    WORKSPACE_BYTES = 10
+    OPERANDS = 11  # this and the rest are offsets in the workspace
+    VIEWS = 12
+    ARENA = 13
+    SCRATCH = 14
 
 
 class Spare(IntEnum):
@@ -100,6 +102,8 @@ def enter(code: Procedure, owner: Word, arguments: Word, count: Word) -> None:
     table = _first_address(code, owner)
     with code.when(count != table[Header.ARGUMENTS]):
         _raise(code, TypeError, table[Header.WRONG_COUNT])
+    with code.when(table[Header.RECORDING][0] != 0):
+        code.give(code.call("PyObject_Vectorcall", table[Header.TIMED], arguments, count, 0))
     with code.when(table[Header.THREADS] > table[Header.POOL][Pool.THREADS_ASKED]):
         code.call("Py_DecRef", _call_python(code, table[Header.GROW_POOL]))
     needed = table[Header.WORKSPACE_BYTES]

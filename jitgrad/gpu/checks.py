@@ -18,7 +18,7 @@ from jitgrad.runtime.lifetime import immortal
 from jitgrad.runtime.program import Launch, Operand, Require
 
 _SYMBOL = "require"
-_WAIT = 'call void asm sideeffect "griddepcontrol.wait; griddepcontrol.launch_dependents;", "~{memory}"()'
+WAIT = 'call void asm sideeffect "griddepcontrol.wait; griddepcontrol.launch_dependents;", "~{memory}"()'
 _TEXT = """
 define ptx_kernel void @{symbol}(
     ptr addrspace(1) %earlier, ptr addrspace(1) %flag, ptr addrspace(1) %guard, ptr addrspace(1) %report, i64 %number
@@ -63,7 +63,7 @@ _checkers: list[_Checker] = []
 
 
 def kernel_text(capability: int) -> str:
-    return _TEXT.format(symbol=_SYMBOL, wait=_WAIT * (capability >= 90))
+    return _TEXT.format(symbol=_SYMBOL, wait=WAIT * (capability >= 90))
 
 
 @on_card

@@ -8,10 +8,10 @@ from jitgrad.errors import DeviceError
 from jitgrad.gpu.driver import driver
 from jitgrad.gpu.heuristics import propose_schedule
 from jitgrad.gpu.launch import load_program
-from jitgrad.gpu.library import Compilation, Library
+from jitgrad.gpu.library import Compilation, Library, residency
 from jitgrad.gpu.memory import ALIGNMENT, GpuBuffer, synchronize
 from jitgrad.gpu.moves import moves_from
-from jitgrad.gpu.timing import seconds
+from jitgrad.gpu.timing import lap_kernel, seconds
 from jitgrad.ir.target import Target
 from jitgrad.runtime.device import Device
 
@@ -37,4 +37,6 @@ DEVICE = Device(
     alignment=ALIGNMENT,
     synchronize=synchronize,
     seconds=seconds,
+    lap_kernel=lap_kernel,
+    residency=residency,
 )

@@ -18,6 +18,7 @@ from jitgrad.gpu.memory import ALIGNMENT, IDLE_SHARE, INLINE_BYTES, GpuBuffer, d
 from jitgrad.gpu.parameters import Parameters, base_number
 from jitgrad.ir import dtypes
 from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require, Step
+from jitgrad.runtime.recording import logs
 
 _NO_GUARD = Operand("literal")
 _GUARD = Operand("arena", -ALIGNMENT)  # a workspace holds the guard, and then the arena
@@ -34,6 +35,8 @@ def load_program(program: Program) -> Callable[..., None]:
         queue = partial(_queue_straight, program, _run_of(program.steps, program.arguments))
 
     def call(*arguments: Any) -> None:
+        if logs and program.timed:
+            return program.timed(*arguments)
         last: list[int] = []  # gets an item when the last run is queued, which is the one that writes over arguments
         try:
             queue(arguments, last)

@@ -7,10 +7,13 @@ from typing import Any
 
 from jitgrad.errors import CompilerError
 from jitgrad.gpu.driver import Driver, Receipt, driver, on_card
+from jitgrad.gpu.targets import occupancy
 from jitgrad.ir.target import Target
 from jitgrad.llvm.background import Errand
 from jitgrad.llvm.loader import assembly
+from jitgrad.runtime.device import Residency
 from jitgrad.runtime.lifetime import immortal
+from jitgrad.runtime.program import Launch
 
 _ERROR_LOG, _ERROR_LOG_BYTES = 5, 6  # of CUjit_option
 _PTX_INPUT = 1
@@ -76,6 +79,14 @@ class Library:
 def builtin_kernel(text: str, name: str) -> Any:
     """One of the runtime's own kernels, which stays loaded. The driver keeps a cache for PTX that it is given."""
     return immortal(Library(assembly(text, driver().target).encode() + b"\0")).address(name)
+
+
+@on_card
+def residency(card: Driver, launch: Launch) -> Residency:
+    facts = card.pycuda.function_attribute
+    registers, fixed_bytes = map(launch.address.get_attribute, (facts.NUM_REGS, facts.SHARED_SIZE_BYTES))
+    shared_bytes = fixed_bytes + launch.needs.scratch_bytes
+    return Residency(registers, shared_bytes, occupancy(card.target, launch.needs.threads, registers, shared_bytes))
 
 
 @on_card

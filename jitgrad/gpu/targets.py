@@ -11,6 +11,9 @@ OLDEST_CAPABILITY = 75
 _INSTRUCTION_SETS = (75, 80, 86, 89, 90)
 _PTX_VERSION = "ptx80"  # the first with sm_90a; it needs a driver for CUDA 12.0
 _RESERVED_SHARED_BYTES = 1024  # for each block, from sm_80
+_RESIDENT_BLOCKS = {75: 16, 80: 32, 86: 16, 89: 24, 90: 32}
+_SCHEDULERS, _REGISTER_UNIT, _SHARED_UNIT = 4, 256, 128
+"""Each of a multiprocessor's schedulers has a quarter of the registers. Warps and blocks are given whole units."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,17 @@ def target_of(card: Card) -> Target:
         registers_per_core=64 << 10,
         shared_bytes_per_core=shared_bytes,
     )
+
+
+def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -> float:
+    """The share of a multiprocessor's warps that can be resident, in blocks of so many threads."""
+    warps, most_warps = -(-threads // target.warp_size), target.threads_per_core // target.warp_size
+    warp_units = max(-(-registers * target.warp_size // _REGISTER_UNIT), 1)
+    register_warps = target.registers_per_core // _SCHEDULERS // _REGISTER_UNIT // warp_units * _SCHEDULERS
+    block_units = max(-(-(shared_bytes + target.shared_bytes_per_core - target.max_scratch_bytes) // _SHARED_UNIT), 1)
+    shared_blocks = target.shared_bytes_per_core // _SHARED_UNIT // block_units
+    blocks = min(most_warps // warps, register_warps // warps, shared_blocks, _RESIDENT_BLOCKS[target.capability])
+    return blocks * warps / most_warps
 
 
 _T4 = Card(75, 40, 1024, 64 << 10, 4 << 20)

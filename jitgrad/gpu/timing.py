@@ -1,4 +1,4 @@
-"""How long calls take on the card, by events that are queued between them."""
+"""How long calls take on the card, by events between them; and steps, by a kernel that reads the card's clock."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
+from jitgrad.gpu.checks import WAIT
 from jitgrad.gpu.driver import Driver, on_card
 from jitgrad.gpu.library import builtin_kernel
 from jitgrad.gpu.memory import synchronize
@@ -30,6 +31,31 @@ done:
   ret void
 }
 """
+_LAP = """
+define ptx_kernel void @lap(ptr addrspace(1) %guard, ptr addrspace(1) %last, ptr addrspace(1) %tally) {{
+  {wait}
+  %now = call i64 @llvm.nvvm.read.ptx.sreg.globaltimer()
+  %before = load i64, ptr addrspace(1) %last, align 8
+  %old = load <2 x i64>, ptr addrspace(1) %tally, align 16
+  %passed = sub i64 %now, %before
+  %added = insertelement <2 x i64> <i64 0, i64 1>, i64 %passed, i32 0
+  %new = add <2 x i64> %old, %added
+  store <2 x i64> %new, ptr addrspace(1) %tally, align 16
+  store i64 %now, ptr addrspace(1) %last, align 8
+  ret void
+}}
+"""
+
+
+def lap_text(capability: int) -> str:
+    """The clock ticks every 32 ns from Hopper on, and about every microsecond before that."""
+    return _LAP.format(wait=WAIT * (capability >= 90))
+
+
+@on_card
+@cache
+def lap_kernel(card: Driver) -> Any:
+    return builtin_kernel(lap_text(card.target.capability), "lap")
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from jitgrad.ir import UOp
 from jitgrad.ir.target import Target
-from jitgrad.runtime.program import Program
+from jitgrad.runtime.program import Launch, Program
 from jitgrad.runtime.storage import Storage
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.plan import Kernel
@@ -26,6 +26,18 @@ class Library(Protocol):
 
     def address(self, name: str) -> Any:
         """What a `Launch` calls that kernel."""
+
+
+@dataclass(frozen=True)
+class Residency:
+    """What a kernel takes of a GPU's multiprocessor."""
+
+    registers: int
+    """For each thread."""
+    shared_bytes: int
+    """For each block."""
+    occupancy: float
+    """The share of a multiprocessor's threads that those two and the block's size allow to be resident."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,3 +66,7 @@ class Device:
     """Waits for the calls so far, and raises the IndexError that one of them may have left."""
     seconds: Callable[[Sequence[Callable[[], None]], int], list[float]]
     """Makes the calls in turn, so many times over, and gives the mean time of each."""
+    lap_kernel: Callable[[], Any]
+    """A kernel of one task, whose operands are the addresses of the clock's last reading and of a tally. It reads the
+    clock anew, and adds the nanoseconds since then to the tally's first word and 1 to its second."""
+    residency: Callable[[Launch], Residency | None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -76,3 +77,5 @@ class Program:
     """A rough count of the cycles that a call takes on one core."""
     owners: tuple[object, ...] = ()
     """What must outlive the program: the libraries that hold its kernels."""
+    timed: Callable[..., None] | None = None
+    """Takes the calls in its place while anything is recording."""

@@ -8,6 +8,7 @@ import ctypes
 import itertools
 import struct
 import threading
+import time
 from collections import Counter, deque
 from dataclasses import replace
 from functools import partial
@@ -125,6 +126,13 @@ def _require(earlier, flag, guard, report, number):
             ctypes.c_int64.from_address(report).value = number
 
 
+def _lap(guard, last, tally):
+    last, tally = (np.ctypeslib.as_array((ctypes.c_int64 * 2).from_address(_host(each))) for each in (last, tally))
+    now = time.perf_counter_ns()
+    tally += now - last[0], 1
+    last[0] = now
+
+
 def _is_set(guard):
     return guard and ctypes.c_int32.from_address(_host(guard)).value
 
@@ -140,6 +148,10 @@ class Function:
     def set_attribute(self, name, value):
         pass
 
+    def get_attribute(self, name):
+        _call("attribute")
+        return {"registers": 72, "shared": 0}[name]
+
     def prepared_async_call(self, grid, block, stream, *arguments, shared_size=0):
         _call("launch")
         if self.name != "pause":
@@ -150,6 +162,8 @@ class Function:
         words = struct.unpack(f"{len(packed) // 8}q", packed)
         if self.name == "require":
             _require(*words)
+        elif self.name == "lap":
+            _lap(*words)
         elif not _is_set(words[0]):
             operands = [word if word < 1 << 40 else _host(word) for word in words[1:]]
             scratch, kernel = Block(scratch_bytes + 1), _KERNEL(self.library.address(self.name))
@@ -224,7 +238,9 @@ PYCUDA = SimpleNamespace(
         MAX_SHARED_MEMORY_PER_MULTIPROCESSOR=228 << 10,
         L2_CACHE_SIZE=50 << 20,
     ),
-    function_attribute=SimpleNamespace(MAX_DYNAMIC_SHARED_SIZE_BYTES=8),
+    function_attribute=SimpleNamespace(
+        MAX_DYNAMIC_SHARED_SIZE_BYTES=8, NUM_REGS="registers", SHARED_SIZE_BYTES="shared"
+    ),
     host_alloc_flags=SimpleNamespace(DEVICEMAP=2),
     Error=Error,
     MemoryError=OutOfMemoryError,

@@ -43,7 +43,11 @@ def test_an_unknown_target_lists_those_of_both_devices():
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_runtimes_kernels_assemble(name, tmp_path):
     target = TARGETS[name]
-    assert cubin_of(assembly(checks.kernel_text(target.capability) + timing.PAUSE, target), target, tmp_path)
+    assert cubin_of(
+        assembly(checks.kernel_text(target.capability) + timing.PAUSE + timing.lap_text(target.capability), target),
+        target,
+        tmp_path,
+    )
 
 
 @pytest.mark.parametrize("name", TARGETS)
