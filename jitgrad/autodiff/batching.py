@@ -15,7 +15,18 @@ from jitgrad.ir.payloads import Call, Function, Index, Shape, Span
 from jitgrad.ir.uop import sink, toposort
 from jitgrad.ops import nodes
 from jitgrad.ops.contraction import Contraction
-from jitgrad.ops.control import Branch, Checkpoint, Scan, call, function_of, inline, is_stacked, params_like, repeat
+from jitgrad.ops.control import (
+    Branch,
+    Checkpoint,
+    Scan,
+    call,
+    function_of,
+    inline,
+    is_stacked,
+    launch,
+    params_like,
+    repeat,
+)
 from jitgrad.ops.neural.convolution import Convolution, TransposedConvolution
 from jitgrad.ops.ordering import Order
 from jitgrad.rewrite import graph_rewrite
@@ -108,6 +119,8 @@ def _alone(node: UOp) -> Function:
     params = params_like(node.src)
     if isinstance(node.arg, Call):
         return Function(params, tuple(call(node.arg, params)))
+    if node.op is Ops.KERNEL:
+        return Function(params, tuple(launch(node.arg, params)))
     if node.op is Ops.WHILE:
         return Function(params, tuple(repeat(node.arg.condition, node.arg.body, params)))
     return Function(params, (node.replace(src=params),))

@@ -98,7 +98,8 @@ class Ops(Enum):
     STORED = auto()  # (value, *earlier), arg: a tag; `value`, once all are stored row-major. Tags keep work apart.
     COMPOSITE = auto()  # arg: Composite
     WHILE = auto()  # (*state, *captured), arg: WhileLoop; void, read through RESULT
-    RESULT = auto()  # (WHILE, LOOP or the COMPOSITE of a Call,), arg: which of its carried values or results
+    KERNEL = auto()  # (*inputs), arg: TileProgram; void, read through RESULT. In a plan, (*inputs, *results) as MEMORY
+    RESULT = auto()  # (WHILE, KERNEL, LOOP or the COMPOSITE of a Call,), arg: which of its carried values or results
     LEAF = auto()  # (value,), arg: an object with identity; a point that gradients are taken with respect to
     DETACH = auto()  # (value,); gradients stop here
     SINK = auto()  # void; groups a function's results or a kernel's stores
@@ -153,7 +154,7 @@ COMMUTATIVE = frozenset({Ops.ADD, Ops.MUL, Ops.MAX, Ops.MIN, Ops.AND, Ops.OR, Op
 
 _INDEXED = _between(Ops.AFFINE, Ops.STORE) | {Ops.CONST, Ops.SIZE}
 GRAPH_OPS = _between(Ops.CONST, Ops.SINK) - {Ops.ARGMAX}
-SCHEDULE_OPS = _INDEXED | ARITHMETIC | MATHS | _between(Ops.RANGE, Ops.SCAN) | {Ops.SINK}
+SCHEDULE_OPS = _INDEXED | ARITHMETIC | MATHS | _between(Ops.RANGE, Ops.SCAN) | {Ops.SINK, Ops.KERNEL}
 TILE_OPS = (
     _INDEXED
     | ARITHMETIC

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from jitgrad.ir.dtypes import DType, Scalar
 from jitgrad.ir.opcodes import Ops
 
 if TYPE_CHECKING:
     from jitgrad.ir.affine import Affine
+    from jitgrad.ir.target import Target
+    from jitgrad.ir.tiles import TileKernel
     from jitgrad.ir.uop import UOp
 
 Index: TypeAlias = "int | Affine"
@@ -102,6 +104,26 @@ class WhileLoop:
 
     condition: Function
     body: Function
+
+
+@dataclass(frozen=True)
+class TileProgram(ABC):
+    """A kernel that a user has written. `results` are PARAMs, which give the dtype and shape of what it writes."""
+
+    name: str
+    results: tuple[UOp, ...]
+    cleared: frozenset[int]
+    """The numbers of the results that must hold zeros when it starts, since it may not write all of them."""
+    operations: int
+    """About how many it does on floats."""
+
+    @abstractmethod
+    def tiles(self, memories: tuple[UOp, ...], target: Target) -> TileKernel:
+        """Its code over the buffers of its inputs and then of its results, all row-major."""
+
+    @abstractmethod
+    def interpret(self, inputs: list[Any]) -> list[Any]:
+        """The arrays of its results, from the interpreter."""
 
 
 @dataclass(frozen=True, slots=True)

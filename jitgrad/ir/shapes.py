@@ -37,6 +37,8 @@ def _broadcast(src: tuple[UOp, ...], _: Any = None) -> Shape:
 
 
 def _result(src: tuple[UOp, ...], number: int) -> Shape:
+    if src[0].op is Ops.KERNEL:
+        return src[0].arg.results[number].shape  # type: ignore[no-any-return]
     return src[0].arg.result_shape(number) if src[0].op is Ops.COMPOSITE else src[0].src[number].shape
 
 

@@ -22,6 +22,7 @@ from jitgrad.ir.payloads import (
     Reduction,
     Shape,
     Size,
+    TileProgram,
     Variable,
     WhileLoop,
     Window,
@@ -96,6 +97,7 @@ _FORMS: dict[Ops, _Form] = {
     Ops.CHECK: _Form(2, payload=str),
     Ops.COMPOSITE: _Form(0, _VALUES + _VOID, Composite, or_more=True),
     Ops.WHILE: _Form(0, _VOID, WhileLoop, or_more=True),
+    Ops.KERNEL: _Form(0, _VOID, TileProgram, or_more=True),
     Ops.LEAF: _Form(1, payload=object),
     Ops.STORED: _Form(1, payload=str, or_more=True),
     Ops.PREFETCH: _Form(2, _VOID),
@@ -121,7 +123,7 @@ def _form(node: UOp) -> None:
     _require(node.dtype.kind in form.kinds, "cannot have this dtype")
     _require(isinstance(node.arg, form.payload), "has a payload of the wrong type")
     _require(all(isinstance(n, Affine) or (type(n) is int and n >= 0) for n in node.shape), "has a bad extent")
-    if node.op not in (Ops.SINK, Ops.BLOCK, Ops.LOOP, Ops.AFTER, Ops.RESULT, Ops.INSTRUCTION):
+    if node.op not in (Ops.SINK, Ops.BLOCK, Ops.LOOP, Ops.AFTER, Ops.RESULT, Ops.INSTRUCTION, Ops.KERNEL):
         operands = node.src[node.op in (Ops.LOAD, Ops.STORE, Ops.PREFETCH) :]
         _require(all(map(_is_value, operands)), "reads a statement or a memory as a value")
 
@@ -245,9 +247,11 @@ def _while(node: UOp) -> None:
 
 def _result(node: UOp) -> None:
     loop = node.src[0]
-    _require(loop.op in (Ops.WHILE, Ops.LOOP) or isinstance(loop.arg, Call), "reads a loop or a call")
+    _require(loop.op in (Ops.WHILE, Ops.LOOP, Ops.KERNEL) or isinstance(loop.arg, Call), "reads a loop or a call")
     if loop.op is Ops.LOOP:
         carried = Loop.of(loop).carried
+    elif loop.op is Ops.KERNEL:
+        carried = loop.arg.results
     else:
         carried = (loop.arg.body if loop.op is Ops.WHILE else loop.arg.function).results
     _require(0 <= node.arg < len(carried), "reads a value that the loop does not carry")
@@ -294,7 +298,10 @@ def _loop(node: UOp) -> None:
 
 def _after(node: UOp) -> None:
     _require(node.src[0].op in _MEMORIES, "needs a memory as its first source")
-    _require(all(each.op in (*_STATEMENTS, Ops.VARIABLE) for each in node.src[1:]), "follows statements or variables")
+    _require(
+        all(each.op in (*_STATEMENTS, Ops.INSTRUCTION, Ops.VARIABLE) for each in node.src[1:]),
+        "follows statements or variables",
+    )
     _same_dtype(node, node.src[0])
 
 
@@ -358,7 +365,7 @@ class _Level:
 
 
 def _describe(node: UOp) -> str:
-    payload = "" if node.arg is None or isinstance(node.arg, WhileLoop | Call) else f" with {node.arg!r}"
+    payload = "" if node.arg is None or isinstance(node.arg, WhileLoop | Call | TileProgram) else f" with {node.arg!r}"
     origin = f" from {node.origin.file}:{node.origin.line}" if node.origin else ""
     return f"{node.op.name}({', '.join(map(format_type, node.src))}) -> {format_type(node)}{payload}{origin}"
 
@@ -383,7 +390,7 @@ def verify_graph(roots: Sequence[UOp]) -> None:
 
 def verify_kernel(sink: UOp) -> None:
     _SCHEDULE.verify(sink.toposort())
-    if sink.op is not Ops.SINK or any(store.op is not Ops.STORE for store in sink.src):
+    if sink.op is not Ops.SINK or any(store.op not in (Ops.STORE, Ops.KERNEL) for store in sink.src):
         raise _SCHEDULE.error("the root is not a SINK of STOREs")
     if sink.ranges:
         raise _SCHEDULE.error(f"no FOLD or STORE binds range {min(free.arg for free in sink.ranges)}")

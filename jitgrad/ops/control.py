@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import FALSE, upper
 from jitgrad.ir.opcodes import ARITHMETIC, MATHS, MOVEMENT
-from jitgrad.ir.payloads import Call, Function, Index, Param, Shape, WhileLoop
+from jitgrad.ir.payloads import Call, Function, Index, Param, Shape, TileProgram, WhileLoop
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.uop import sink, toposort
 from jitgrad.ops import nodes
@@ -51,6 +51,12 @@ def without_leaves(root: UOp) -> UOp:
 def call(operation: Call, sources: Sequence[UOp]) -> list[UOp]:
     node = UOp(Ops.COMPOSITE, dtypes.void, sources, operation)
     return [UOp(Ops.RESULT, each.dtype, (node,), number) for number, each in enumerate(operation.function.results)]
+
+
+def launch(program: TileProgram, sources: Sequence[UOp]) -> list[UOp]:
+    """The results of a user's tile kernel."""
+    node = UOp(Ops.KERNEL, dtypes.void, sources, program)
+    return [UOp(Ops.RESULT, each.dtype, (node,), number) for number, each in enumerate(program.results)]
 
 
 def repeat(condition: Function, body: Function, sources: Sequence[UOp]) -> list[UOp]:

@@ -73,6 +73,40 @@ class Kernel:
 
 
 @dataclass(frozen=True, eq=False)
+class Handwritten(Kernel):
+    """A user's tile kernel. `body` is a SINK of one KERNEL node, and its schedule has no loops."""
+
+    @cached_property
+    def reads(self) -> frozenset[UOp]:
+        (launch,) = self.body.src
+        inputs = len(launch.src) - len(launch.arg.results)
+        return frozenset((*launch.src[:inputs], *(launch.src[inputs + number] for number in launch.arg.cleared)))
+
+    @cached_property
+    def writes(self) -> frozenset[UOp]:
+        (launch,) = self.body.src
+        return frozenset(launch.src[-len(launch.arg.results) :])
+
+
+@dataclass(frozen=True, eq=False)
+class Sealed:
+    """Holds a handwritten kernel until the last pass, so that the others see only what it reads and writes."""
+
+    kernel: Kernel
+
+    @property
+    def reads(self) -> frozenset[UOp]:
+        return self.kernel.reads
+
+    @property
+    def writes(self) -> frozenset[UOp]:
+        return self.kernel.writes
+
+    def renamed(self, buffers: Mapping[UOp, UOp]) -> Sealed:
+        return Sealed(self.kernel.renamed(buffers))
+
+
+@dataclass(frozen=True, eq=False)
 class Check:
     """Ends the call with an IndexError unless `flag` holds. No later step may run before it."""
 
@@ -133,7 +167,7 @@ class Group:
         return replace(self, kernels=tuple(kernel.renamed(buffers) for kernel in self.kernels))
 
 
-Step: TypeAlias = Kernel | Check | Repeat | Group
+Step: TypeAlias = Kernel | Sealed | Check | Repeat | Group
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,6 +200,10 @@ class Plan:
                 yield from itertools.chain(step.condition.kernels(), step.body.kernels())
             elif not isinstance(step, Check):
                 yield from step.kernels if isinstance(step, Group) else (step,)
+
+
+def unseal(plan: Plan) -> Plan:
+    return plan.with_steps(step.kernel if isinstance(step, Sealed) else step for step in plan.steps)
 
 
 def may_fail(step: Step) -> bool:

@@ -21,9 +21,10 @@ from jitgrad.ir.uop import sink, toposort
 from jitgrad.schedule.cost import HEAVY, Role, Site, Use, admit, estimate_work, is_stack, reason_to_store
 from jitgrad.schedule.elements import Element, Recipe, compute, element_of, gathered_index, recipe_for
 from jitgrad.schedule.layout import choose_order
+from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.movement import INDEX_MAPS, spanned
-from jitgrad.schedule.plan import Check, Kernel, Plan, Repeat, Step
-from jitgrad.schedule.ranges import dense_strides, extent_of, load, offset, points, ranges_over, store
+from jitgrad.schedule.plan import Check, Handwritten, Kernel, Plan, Repeat, Sealed, Step
+from jitgrad.schedule.ranges import dense_offset, dense_strides, extent_of, load, offset, points, ranges_over, store
 
 Updates = tuple[tuple[int, int], ...]
 PlanFunction = Callable[[Function, Updates], Plan]
@@ -122,6 +123,9 @@ class Rangeify:
             self.pieces[node] = [self._piece(source) for source in node.src[:carried]]
             for source in node.src[carried:]:
                 self._fix_layout(source, "a loop reads it")
+        elif node.op is Ops.KERNEL:
+            for source in node.src:
+                self._fix_layout(source, "a tile kernel reads it")
         elif node.op is not Ops.PARAM and (uses or node in self.layouts):
             reason = self.reasons.get(node) or _ALWAYS_STORED.get(node.op)
             if reason := reason or reason_to_store(node, uses, self.work[node], self.target):
@@ -223,6 +227,8 @@ class Rangeify:
             yield Check(self.layouts[node.src[1]].memory, node.arg)
         if node.op is Ops.WHILE:
             yield from self._loop(node)
+        elif node.op is Ops.KERNEL:
+            yield from self._handwritten(node)
         elif pieces := self.pieces.get(node):
             if node not in self.layouts:
                 main = max(pieces, key=lambda piece: points(piece.site.axes)) if node.op is Ops.CONCAT else pieces[0]
@@ -255,6 +261,19 @@ class Rangeify:
         outside = ~inside if inside.op is not Ops.CONST else UOp.const(inside.dtype, inside is not TRUE)
         zeros = store(layout.memory, offset(index, layout.strides), UOp.const(node.dtype, 0), axes, outside)
         return Kernel.of(zeros, reason=self.reasons[node])
+
+    def _handwritten(self, node: UOp) -> Iterator[Step]:
+        program, reason = node.arg, "a tile kernel writes it"
+        results = (UOp(Ops.RESULT, like.dtype, (node,), number) for number, like in enumerate(program.results))
+        written = [self._fix_layout(result, reason).memory for result in results]
+        for memory in (written[number] for number in sorted(program.cleared)):
+            axes = ranges_over((memory.arg.size,))[0]
+            zeros = store(memory, dense_offset(axes), UOp.const(memory.dtype, 0), axes)
+            yield replace(Kernel.of(zeros, reason="a tile kernel may not write all of it"), alone=True)
+        launch = node.replace(src=[*(self.layouts[source].memory for source in node.src), *written])
+        work = program.operations + sum(memory.arg.size for memory in launch.src)
+        schedule = Schedule((), cycles=work * 4 // self.target.vector_bytes)  # a vector of 32-bit values each cycle
+        yield Sealed(Handwritten(sink([launch]), frozenset(filter(None, [node.origin])), reason, schedule))
 
     def _loop(self, node: UOp) -> Iterator[Step]:
         state = []

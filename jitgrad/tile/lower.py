@@ -5,7 +5,7 @@ from __future__ import annotations
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import ceil_div, divide, index_of, upper
 from jitgrad.ir.instructions import CopyBox, StoreBox
-from jitgrad.ir.payloads import Index, Variable
+from jitgrad.ir.payloads import Index, TensorMap, Variable
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.schedule.loops import Kind, Pipeline, Schedule
@@ -22,10 +22,25 @@ from jitgrad.tile.walk import Block
 def lower_kernel(body: UOp, schedule: Schedule) -> TileKernel:
     if schedule.pipeline:
         return _lower_pipeline(body, schedule, schedule.pipeline)
-    counts = {axis: ceil_div(extent_of(axis), schedule.block(axis)) for axis in schedule.axes(Kind.THREAD)}
-    tasks = element_count(tuple(counts.values()))
-    task = _task_below(tasks)
+    tasks = element_count(tuple(_task_counts(schedule).values()))
+    task = task_below(tasks)
     builder = Builder(task, schedule.threads)
+    if schedule.serial or tasks == 1:
+        lower_tasks(builder, body, schedule)
+        tasks = 1
+    else:
+        lower_tasks(builder, body, schedule, index_of(task))
+    arguments = tuple(arguments_of(body))
+    return TileKernel(kernel_name(body, schedule), arguments, task, tasks, builder.finish(), schedule.threads)
+
+
+def _task_counts(schedule: Schedule) -> dict[UOp, Index]:
+    return {axis: ceil_div(extent_of(axis), schedule.block(axis)) for axis in schedule.axes(Kind.THREAD)}
+
+
+def lower_tasks(builder: Builder, body: UOp, schedule: Schedule, task: Index | None = None) -> None:
+    """The statements of one task, or else of them all in turn."""
+    counts = _task_counts(schedule)
 
     def run_task(rest: Index, _: State) -> State:
         blocks: dict[UOp, Block] = {}
@@ -35,29 +50,29 @@ def lower_kernel(body: UOp, schedule: Schedule) -> TileKernel:
         (Contract if schedule.contract else Sweeps)(body, schedule, blocks).lower(builder)
         return ()
 
-    if schedule.serial or tasks == 1:
-        builder.loop(0, tasks, run_task)
-        tasks = 1
+    if task is None:
+        builder.loop(0, element_count(tuple(counts.values())), run_task)
     else:
-        run_task(index_of(task), ())
-    arguments = tuple(arguments_of(body))
-    return TileKernel(kernel_name(body, schedule), arguments, task, tasks, builder.finish(), schedule.threads)
+        run_task(task, ())
 
 
-def _task_below(tasks: Index) -> UOp:
+def task_below(tasks: Index) -> UOp:
     return UOp(Ops.VARIABLE, dtypes.int64, (), Variable("task", (), (0, min(max(upper(tasks) - 1, 0), 2**48))))
 
 
 def _lower_pipeline(body: UOp, schedule: Schedule, pipeline: Pipeline) -> TileKernel:
     family = PipelinedContract(body, schedule) if schedule.contract else PipelinedChain(body, schedule)
-    task = _task_below(family.tasks)
+    task = task_below(family.tasks)
     builder = Builder(task, schedule.threads)
     family.lower(builder, index_of(task))
     name, arguments, tiles = kernel_name(body, schedule), tuple(arguments_of(body)), builder.finish()
-    records = (node.arg for node in nodes_of(tiles, Ops.INSTRUCTION))
-    maps = dict.fromkeys(record.map for record in records if isinstance(record, CopyBox | StoreBox))
-    launch = schedule.threads, tuple(maps), 1 + pipeline.paired, pipeline.resident
+    launch = schedule.threads, maps_of(tiles), 1 + pipeline.paired, pipeline.resident
     return TileKernel(name, arguments, task, family.tasks, tiles, *launch)
+
+
+def maps_of(tiles: UOp) -> tuple[TensorMap, ...]:
+    records = (node.arg for node in nodes_of(tiles, Ops.INSTRUCTION))
+    return tuple(dict.fromkeys(record.map for record in records if isinstance(record, CopyBox | StoreBox)))
 
 
 def loop_counts(schedule: Schedule) -> list[tuple[Kind, str]]:
@@ -68,6 +83,8 @@ def loop_counts(schedule: Schedule) -> list[tuple[Kind, str]]:
 
 
 def kernel_name(body: UOp, schedule: Schedule) -> str:
-    """`r` if it reduces and `e` if not, then the passes of each loop: `r_64_32_16_3`."""
+    """`r` if it reduces and `e` if not, then the passes of each loop: `r_64_32_16_3`. Users name their own."""
+    if body.src[0].op is Ops.KERNEL:
+        return str(body.src[0].arg.name)
     kind = "r" if nodes_of(body, Ops.FOLD, Ops.SCAN) else "e"
     return "_".join([kind, *(count for _, count in loop_counts(schedule))])
