@@ -4,6 +4,7 @@
 import contextlib as _contextlib
 import math as _math
 
+from jitgrad import distributed as distributed
 from jitgrad import nn as nn
 from jitgrad import optim as optim
 from jitgrad import random as random

@@ -17,5 +17,9 @@ class LateInterrupt(KeyboardInterrupt):
     """Ctrl-C, once a call has been queued on the GPU: its writes will happen all the same."""
 
 
+class DistributedError(RuntimeError):
+    """MPI cannot be used, or the ranks have called different collectives."""
+
+
 class DeviceError(RuntimeError):
     """A device cannot be used, or an operation was given tensors that lie on different ones."""

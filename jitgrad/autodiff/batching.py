@@ -8,12 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from jitgrad.autodiff.collectives import batch_collective
 from jitgrad.autodiff.composites import composite_rules
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.ir.payloads import Call, Function, Index, Shape, Span
 from jitgrad.ir.uop import sink, toposort
 from jitgrad.ops import nodes
+from jitgrad.ops.collectives import Collective
 from jitgrad.ops.contraction import Contraction
 from jitgrad.ops.control import (
     Branch,
@@ -257,5 +259,6 @@ batching_rules: dict[Ops | type, Rule] = {
     Scan: _scan,
     Branch: _branch,
     Checkpoint: _checkpoint,
+    Collective: batch_collective,
 }
 """By the class of a node's payload, or else by its operation. Any other node runs once for each member, in a scan."""

@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from jitgrad.autodiff.batching import Mapped, batch, batched
+from jitgrad.autodiff.collectives import collective_gradient
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.payloads import Function, WhileLoop
 from jitgrad.ir.uop import toposort
 from jitgrad.ops import nodes
+from jitgrad.ops.collectives import Collective
 from jitgrad.ops.control import Branch, Checkpoint, Scan, call, function_of, inline, is_stacked, zeros
 
 Pullback = Callable[[Function, Sequence[int], Sequence[int]], Function]
@@ -83,5 +85,6 @@ control_rules: dict[type, Rule] = {
     Branch: _branch,
     Checkpoint: _checkpoint,
     Mapped: _mapped,
+    Collective: collective_gradient,
     WhileLoop: _loop,
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from itertools import accumulate
 
@@ -21,7 +21,7 @@ from jitgrad.errors import CompilerError
 from jitgrad.ir import dtypes
 from jitgrad.llvm.procedures import WORD_BYTES
 from jitgrad.runtime.lifetime import immortal
-from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require, Step
+from jitgrad.runtime.program import HostCall, Jump, Launch, Operand, Program, Require, Step
 from jitgrad.runtime.recording import RECORDING
 
 # Cycles: a few microseconds, which no other thread misses, whereas taking back a contended GIL takes milliseconds.
@@ -71,10 +71,16 @@ def load_program(program: Program) -> Callable[..., None]:
         **{field: min(size, sys.maxsize) for field, size in layout.items()},
         **{field: id(thing) for field, thing in objects.items()},
     }
-    table = array("Q", [header[field] for field in Header] + _encode_steps(program))
+    hosted = {step: partial(_call_host, step) for step in program.steps if isinstance(step, HostCall)}
+    table = array("Q", [header[field] for field in Header] + _encode_steps(program, hosted))
     # The program holds its messages and its owners.
-    builtin: Callable[..., None] = _new_builtin(_method_address(), (table.buffer_info()[0], table, objects, program), 0)
+    owner = (table.buffer_info()[0], table, objects, hosted, program)
+    builtin: Callable[..., None] = _new_builtin(_method_address(), owner, 0)
     return builtin
+
+
+def _call_host(step: HostCall, operands: int) -> None:
+    step.function(*(ctypes.c_uint64 * len(step.operands)).from_address(operands))
 
 
 @cache
@@ -88,7 +94,7 @@ def _threads(launch: Launch, program: Program) -> int:
 
 
 def _operands(step: Step) -> Sequence[Operand]:
-    if isinstance(step, Launch):
+    if isinstance(step, Launch | HostCall):
         return step.operands
     return (step.flag,) if isinstance(step, Require) else (step.unless or _FALSE,)
 
@@ -114,7 +120,7 @@ def _allocate_workspace(size: int) -> tuple[int, Buffer]:
     return buffer.address, buffer
 
 
-def _encode_steps(program: Program) -> list[int]:
+def _encode_steps(program: Program, hosted: Mapping[HostCall, object]) -> list[int]:
     bases: dict[int | str, int] = {"literal": Base.LITERAL, "arena": Base.ARENA}
     bases.update((number, Base.ARGUMENTS + number) for number in range(program.arguments))
     words: list[int] = []
@@ -124,7 +130,7 @@ def _encode_steps(program: Program) -> list[int]:
         if isinstance(step, Launch) and step.tasks == 0:
             continue
         operands = _operands(step)
-        words += (*_step_fields(step, program), len(operands))
+        words += (*_step_fields(step, program, hosted), len(operands))
         for operand in operands:
             words += (bases[operand.base], operand.offset & _WORD_MASK)
     starts.append(len(words))
@@ -134,8 +140,10 @@ def _encode_steps(program: Program) -> list[int]:
     return [*words, Kind.END, 0]
 
 
-def _step_fields(step: Step, program: Program) -> tuple[Kind, int, int, int]:
+def _step_fields(step: Step, program: Program, hosted: Mapping[HostCall, object]) -> tuple[Kind, int, int, int]:
     """A step's kind, subject, tasks and threads. A jump's distance is filled in once all steps have their places."""
     if isinstance(step, Launch):
         return Kind.LAUNCH, step.address, step.tasks, _threads(step, program)
+    if isinstance(step, HostCall):
+        return Kind.HOST, id(hosted[step]), 0, 0
     return (Kind.REQUIRE, id(step.message), 0, 0) if isinstance(step, Require) else (Kind.JUMP, 0, 0, 0)

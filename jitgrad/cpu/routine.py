@@ -69,13 +69,14 @@ class Kind(IntEnum):
     JUMP = 1
     REQUIRE = 2
     END = 3
+    HOST = 4
 
 
 class Field(IntEnum):
     """The start of a step. A base and an offset follow for each operand; a jump or a requirement has one, its flag."""
 
     KIND = 0
-    SUBJECT = 1  # a launch's kernel, a jump's distance in bytes, or a requirement's message
+    SUBJECT = 1  # a launch's kernel, a jump's distance in bytes, a requirement's message, or a host call's function
     TASKS = 2
     THREADS = 3
     OPERANDS = 4
@@ -176,14 +177,26 @@ def run(code: Procedure, table: Word, workspace: Word) -> None:
             _raise(code, IndexError, step[Field.SUBJECT])
         with code.when(code.call("PyErr_CheckSignals").as_c_int() != 0):
             code.give(0)
-        step.set(step + step[Field.SUBJECT])
+        distance = code.variable(step[Field.SUBJECT])
+        with code.when(step[Field.KIND] == Kind.HOST):
+            operands = code.call("PyLong_FromVoidPtr", workspace + table[Header.OPERANDS])
+            with code.when(operands == 0):
+                code.give(0)
+            result = code.call("PyObject_CallOneArg", step[Field.SUBJECT], operands)
+            code.call("Py_DecRef", operands)
+            with code.when(result == 0):
+                code.give(0)
+            code.call("Py_DecRef", result)
+            distance.set((step[Field.OPERANDS] * 2 + len(Field)) * WORD_BYTES)
+        step.set(step + distance)
     none = code.address_of("_Py_NoneStruct")
     code.call("Py_IncRef", none)
     code.give(none)
 
 
 def walk(code: Procedure, table: Word, workspace: Word, start: Word) -> None:
-    """Run from `start`, and give the step that stops it: the end, a failed requirement, or in time a jump back."""
+    """Run from `start`, and give the step that stops it: the end, a host call, a failed requirement, or in time a
+    jump back."""
     operands, scratch = workspace + table[Header.OPERANDS], workspace + table[Header.SCRATCH]
     deadline = nanoseconds(code, _COARSE_CLOCK) + _SIGNAL_NANOSECONDS
     step = code.variable(start)
@@ -194,6 +207,7 @@ def walk(code: Procedure, table: Word, workspace: Word, start: Word) -> None:
         with code.count(step[Field.OPERANDS]) as index:
             operands[index] = workspace[following[0]] + following[1]
             following.set(following + 2 * WORD_BYTES)
+        code.leave_if(kind == Kind.HOST)
         with code.when(kind == Kind.LAUNCH):
             pool, threads, tasks = table[Header.POOL], step[Field.THREADS], step[Field.TASKS]
             with code.when(threads == 1):

@@ -14,9 +14,14 @@ _SIZE_UNITS = {"K": 1 << 10, "M": 1 << 20}
 _DARWIN_CACHES = {1: b"hw.l1dcachesize", 2: b"hw.l2cachesize"}
 
 
-def usable_cores(root: Path = _ROOT) -> int:
-    """The cores that CPU affinity allows, or fewer under a container's quota."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def allowed_cores() -> set[int]:
+    """The numbers of those that CPU affinity allows."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def usable_cores(root: Path = _ROOT, cores: int = 0) -> int:
+    """So many cores, or by default those that CPU affinity allows; or fewer under a container's quota."""
+    allowed = cores or len(allowed_cores())
     # Rounded down: threads that overspend a quota are all stopped for the rest of its period.
     return max(1, math.floor(min([allowed, *map(_quota, _control_groups(root))])))
 

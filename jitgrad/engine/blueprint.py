@@ -12,7 +12,7 @@ from typing import TypeAlias
 from jitgrad.engine import plain
 from jitgrad.engine.kernels import Binary
 from jitgrad.ir import UOp
-from jitgrad.ir.payloads import Index, TensorMap
+from jitgrad.ir.payloads import Index, TensorMap, Transfer
 from jitgrad.runtime.device import Device, Library
 from jitgrad.runtime.program import Needs
 from jitgrad.schedule import plan as planned
@@ -52,7 +52,15 @@ class Repeat:
     body: Routine
 
 
-Step: TypeAlias = Call | Check | Group | Repeat
+@dataclass(frozen=True, slots=True)
+class HostCall:
+    operands: tuple[UOp, UOp]
+    """The source and the result."""
+    transfer: Transfer
+    finishes: bool
+
+
+Step: TypeAlias = Call | Check | Group | Repeat | HostCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +77,7 @@ class Routine:
         for step in self.steps:
             if isinstance(step, Repeat):
                 yield from (*step.condition.calls(), *step.body.calls())
-            elif not isinstance(step, Check):
+            elif not isinstance(step, Check | HostCall):
                 yield from step.calls if isinstance(step, Group) else (step,)
 
 
@@ -99,7 +107,8 @@ class Blueprint:
     @staticmethod
     def from_bytes(data: bytes, device: Device) -> Blueprint:
         start = data.index(b"\n") + 1
-        routine, lengths = plain.decode(data[:start], (Routine, Call, Check, Group, Repeat, Needs, TensorMap))
+        records = (Routine, Call, Check, Group, Repeat, HostCall, Needs, TensorMap, Transfer)
+        routine, lengths = plain.decode(data[:start], records)
         libraries = []
         for length in lengths:
             libraries.append(device.load(data[start : start + length]))
@@ -111,6 +120,8 @@ def _routine(plan: planned.Plan, calls: Mapping[planned.Kernel, Call]) -> Routin
     def converted(step: planned.Step) -> Step:
         if isinstance(step, planned.Check):
             return Check((step.flag,), step.message)
+        if isinstance(step, planned.HostCall):
+            return HostCall((step.source, step.result), step.transfer, step.finishes)
         if isinstance(step, planned.Repeat):
             return Repeat(step.operands, _routine(step.condition, calls), _routine(step.body, calls))
         if isinstance(step, planned.Group):

@@ -17,6 +17,7 @@ from jitgrad.engine.pipeline import Job, plan_function
 from jitgrad.engine.runtime import loading_runtime
 from jitgrad.engine.selection import users_passes
 from jitgrad.engine.timing import Stopwatch
+from jitgrad.engine.world import shared_cores
 from jitgrad.errors import DeviceError, LateInterrupt
 from jitgrad.ir import DType, Ops, UOp
 from jitgrad.ir.affine import evaluate, node_of
@@ -139,10 +140,9 @@ def _disk_key(job: Job, plan: Plan | None) -> bytes | None:
 
 
 def target_for(options: Options, target: Target | None = None) -> Target:
-    """The host, or `target`, with the cores that the options allow."""
-    target = target or CPU.target()
-    limited = options.threads and target.device == CPU.name
-    return replace(target, cores=min(options.threads, target.cores)) if limited else target
+    """The host, or `target`, with the cores that the options allow, or else with this rank's share of them."""
+    target, threads = target or CPU.target(), options.threads or shared_cores[0]
+    return replace(target, cores=min(threads, target.cores)) if threads and target.device == CPU.name else target
 
 
 @lru_cache(maxsize=CACHED_FUNCTIONS)

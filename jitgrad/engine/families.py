@@ -23,6 +23,7 @@ from jitgrad.ir.payloads import Function, Index
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.uop import sink
 from jitgrad.ir.verify import verify_graph
+from jitgrad.ops.collectives import communicates
 from jitgrad.rewrite import graph_rewrite
 from jitgrad.rewrite.composites import lower_composites
 from jitgrad.schedule.rangeify import Updates
@@ -166,7 +167,8 @@ class _Family:
         if len(self.samples) >= _MOST_SAMPLES or (numbers.extents in seen and self.generic is None):
             return None
         samples = self.samples = [*self.samples, numbers]
-        if len(samples) >= _EVIDENCE:
+        # Buckets follow from fixed sizes, and must not depend on what else this rank has compiled.
+        if len(samples) >= _EVIDENCE and not any(map(communicates, sink(function.results).toposort())):
             # Some operations need their sizes to be known, and some extents follow others in ways that are not tried.
             with suppress(ValueError, TypeError, CompilerError):
                 generic = _Generic(function, samples)

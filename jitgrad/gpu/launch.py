@@ -1,4 +1,4 @@
-"""From a `Program` to a function that queues it on the GPU. The host takes part only where a loop decides to go on."""
+"""From a `Program` to a function that queues it on the GPU. The host takes part only in host calls and loops' tests."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from jitgrad.gpu.graphs import Bases, Run
 from jitgrad.gpu.memory import ALIGNMENT, IDLE_SHARE, INLINE_BYTES, GpuBuffer, download, upload
 from jitgrad.gpu.parameters import Parameters, base_number
 from jitgrad.ir import dtypes
-from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require, Step
+from jitgrad.runtime.program import HostCall, Jump, Launch, Operand, Program, Require, Step
 from jitgrad.runtime.recording import logs
 
 _NO_GUARD = Operand("literal")
@@ -29,8 +29,8 @@ _ADDRESSES_ONLY = frozenset({int})
 def load_program(program: Program) -> Callable[..., None]:
     """Each argument of the function is an `int` address on the card, or a C-contiguous buffer that is only read."""
     queue: Callable[[tuple[Any, ...], list[int]], None]
-    if any(isinstance(step, Jump) for step in program.steps):
-        queue = _Looping(program).walk
+    if any(isinstance(step, Jump | HostCall) for step in program.steps):
+        queue = _Stopping(program).walk
     else:
         queue = partial(_queue_straight, program, _run_of(program.steps, program.arguments))
 
@@ -122,20 +122,24 @@ def _queue(card: Driver, run: Run, bases: Bases, queued: list[int]) -> None:
     run.queue(bases, queued)
 
 
-class _Looping:
+def _needs_host(step: Step) -> bool:
+    return isinstance(step, HostCall) or (isinstance(step, Jump) and step.unless is not None)
+
+
+class _Stopping:
     """Other threads queue their work between its runs, so each call has a workspace of its own.
 
-    A run goes on to the next decision, so a loop's body and its condition are one launch.
+    A run goes on to the next host call or decision, so a loop's body and its condition are one launch.
     """
 
     def __init__(self, program: Program) -> None:
         self.program, steps = program, program.steps
-        decisions = [(n, step) for n, step in enumerate(steps) if isinstance(step, Jump) and step.unless]
+        stops = [(n, step) for n, step in enumerate(steps) if _needs_host(step)]
         self.runs: dict[int, tuple[Run, int]] = {}
-        """By the number of its first step: each run, and the number of the decision that ends it."""
-        for start in {0, *(n + 1 for n, _ in decisions), *(jump.to for _, jump in decisions)}:
+        """By the number of its first step: each run, and the number of the step that ends it."""
+        for start in {0, *(n + 1 for n, _ in stops), *(step.to for _, step in stops if isinstance(step, Jump))}:
             end, passed = start, []
-            while end < len(steps) and not (isinstance(step := steps[end], Jump) and step.unless):
+            while end < len(steps) and not _needs_host(step := steps[end]):
                 passed.append(step)
                 end = step.to if isinstance(step, Jump) else end + 1
             self.runs[start] = _run_of(passed, program.arguments), end
@@ -143,11 +147,18 @@ class _Looping:
     def walk(self, arguments: tuple[Any, ...], last: list[int]) -> None:
         workspace, flag, steps = _Workspace(), np.empty((), np.bool_), self.program.steps
         bases = workspace.bases(self.program, arguments)
+
+        def address(operand: Operand) -> int:
+            return bases[base_number(operand, len(arguments))] + operand.offset
+
         run, end = self.runs[0]
         while end < len(steps):
-            jump = steps[end]
-            assert isinstance(jump, Jump) and jump.unless
             _queue(run, bases, [])
-            download(flag, bases[base_number(jump.unless, len(arguments))] + jump.unless.offset)
-            run, end = self.runs[end + 1 if flag else jump.to]
+            if isinstance(step := steps[end], HostCall):
+                step.function(*map(address, step.operands))
+                run, end = self.runs[end + 1]
+            else:
+                assert isinstance(step, Jump) and step.unless
+                download(flag, address(step.unless))
+                run, end = self.runs[end + 1 if flag else step.to]
         _queue(run, bases, last)

@@ -96,6 +96,7 @@ class Ops(Enum):
     SCATTER = auto()  # (base, values, *indices), arg: None sets (the last write wins), Ops.ADD adds; indices as above
     CHECK = auto()  # (value, ok), arg: a message; `value`, once the lone bool `ok` holds; or else IndexError
     STORED = auto()  # (value, *earlier), arg: a tag; `value`, once all are stored row-major. Tags keep work apart.
+    COLLECTIVE = auto()  # (*earlier, value), arg: Transfer; what the ranks make of `value`, once all are stored
     COMPOSITE = auto()  # arg: Composite
     WHILE = auto()  # (*state, *captured), arg: WhileLoop; void, read through RESULT
     KERNEL = auto()  # (*inputs), arg: TileProgram; void, read through RESULT. In a plan, (*inputs, *results) as MEMORY

@@ -127,6 +127,22 @@ class TileProgram(ABC):
 
 
 @dataclass(frozen=True, slots=True)
+class Transfer:
+    """Moves row-major bytes between ranks, into a result of `shape`.
+
+    "exchange" sends each rank an equal share, "gather" sends all to all, and "broadcast" sends those of `root`.
+    "agree" takes a count and gives the next, once all ranks have come with the same count, `label` and `tensors`.
+    """
+
+    kind: Literal["agree", "exchange", "gather", "broadcast"]
+    shape: Shape
+    root: int = 0
+    label: str = ""
+    tensors: tuple[tuple[tuple[str, Shape], ...], ...] = ()
+    """The dtype's name and the shape of each, bucket by bucket."""
+
+
+@dataclass(frozen=True, slots=True)
 class Memory:
     """`size` elements: a buffer of the program (or a kernel's argument), a CPU thread's own, or a GPU block's own."""
 

@@ -46,7 +46,7 @@ SHAPE_RULES: dict[Ops, Callable[[tuple[UOp, ...], Any], Shape]] = {
     **dict.fromkeys(Ops, lambda src, arg: ()),
     **dict.fromkeys((*ELEMENTWISE, Ops.AFFINE, Ops.IDIV, Ops.IMOD, Ops.LOAD), _broadcast),
     **dict.fromkeys((Ops.BUFFER, Ops.PARAM, Ops.COMPOSITE, Ops.VARIABLE), lambda src, arg: arg.shape),
-    Ops.INSTRUCTION: lambda src, arg: arg.shape,
+    **dict.fromkeys((Ops.INSTRUCTION, Ops.COLLECTIVE), lambda src, arg: arg.shape),
     **dict.fromkeys((Ops.IOTA, Ops.RESHAPE, Ops.EXPAND), lambda src, arg: arg),
     **dict.fromkeys(
         (Ops.FLIP, Ops.CUMULATIVE, Ops.SCATTER, Ops.CHECK, Ops.STORED, Ops.LEAF, Ops.DETACH, Ops.SHUFFLE),

@@ -62,7 +62,15 @@ class Require:
     message: str
 
 
-Step: TypeAlias = Launch | Jump | Require
+@dataclass(frozen=True, slots=True)
+class HostCall:
+    """Call Python with the words of the operands. On a GPU all earlier steps have been queued, but may not be done."""
+
+    function: Callable[..., None]
+    operands: tuple[Operand, ...]
+
+
+Step: TypeAlias = Launch | Jump | Require | HostCall
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from jitgrad.ir import DType, Ops, UOp
-from jitgrad.ir.payloads import Index, Memory, Shape, Write
+from jitgrad.ir.payloads import Index, Memory, Shape, Transfer, Write
 from jitgrad.ir.uop import Origin, sink
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.ranges import nodes_of, reindex
@@ -143,6 +143,33 @@ class Repeat:
         return replace(self, operands=tuple(buffers.get(operand, operand) for operand in self.operands))
 
 
+@dataclass(frozen=True, eq=False)
+class HostCall:
+    """Python starts a transfer between ranks, or waits until one `finishes`. No later step may run before it."""
+
+    transfer: Transfer
+    source: UOp
+    result: UOp
+    finishes: bool = False
+
+    @property
+    def reads(self) -> frozenset[UOp]:
+        return frozenset((self.source,))
+
+    @property
+    def writes(self) -> frozenset[UOp]:
+        return frozenset((self.result,))
+
+    @property
+    def name(self) -> str:
+        if self.transfer.kind == "agree":
+            return f"agree on {self.transfer.label}"
+        return f"{'finish' if self.finishes else 'start'} {self.transfer.kind}"
+
+    def renamed(self, buffers: Mapping[UOp, UOp]) -> HostCall:
+        return replace(self, source=buffers.get(self.source, self.source), result=buffers.get(self.result, self.result))
+
+
 BLOCK = "%block"
 """The name of the run-time size that tells a group's kernels which block they work on."""
 
@@ -167,7 +194,7 @@ class Group:
         return replace(self, kernels=tuple(kernel.renamed(buffers) for kernel in self.kernels))
 
 
-Step: TypeAlias = Kernel | Sealed | Check | Repeat | Group
+Step: TypeAlias = HostCall | Kernel | Sealed | Check | Repeat | Group
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,7 +225,7 @@ class Plan:
         for step in self.steps:
             if isinstance(step, Repeat):
                 yield from itertools.chain(step.condition.kernels(), step.body.kernels())
-            elif not isinstance(step, Check):
+            elif not isinstance(step, Check | HostCall):
                 yield from step.kernels if isinstance(step, Group) else (step,)
 
 
@@ -207,8 +234,8 @@ def unseal(plan: Plan) -> Plan:
 
 
 def may_fail(step: Step) -> bool:
-    """Whether the call can end in this step: by a bad index, or by Ctrl-C in a loop."""
-    return isinstance(step, Check | Repeat)
+    """Whether the call can end in this step: by a bad index, by Ctrl-C in a loop, or by ranks that disagree."""
+    return isinstance(step, Check | Repeat | HostCall)
 
 
 def arguments_of(body: UOp) -> list[UOp]:

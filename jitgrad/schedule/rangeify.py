@@ -23,7 +23,7 @@ from jitgrad.schedule.elements import Element, Recipe, compute, element_of, gath
 from jitgrad.schedule.layout import choose_order
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.movement import INDEX_MAPS, spanned
-from jitgrad.schedule.plan import Check, Handwritten, Kernel, Plan, Repeat, Sealed, Step
+from jitgrad.schedule.plan import Check, Handwritten, HostCall, Kernel, Plan, Repeat, Sealed, Step
 from jitgrad.schedule.ranges import dense_offset, dense_strides, extent_of, load, offset, points, ranges_over, store
 
 Updates = tuple[tuple[int, int], ...]
@@ -118,7 +118,10 @@ class Rangeify:
             self._fix_layout(node.src[1], "it is an index check")
         for source in node.src if node.op is Ops.STORED else ():
             self._fix_layout(source, "its algorithm keeps it")
-        if node.op is Ops.WHILE:
+        if node.op is Ops.COLLECTIVE:
+            for each in (node, *node.src):
+                self._fix_layout(each, "it passes between ranks")
+        elif node.op is Ops.WHILE:
             carried = len(node.arg.body.results)
             self.pieces[node] = [self._piece(source) for source in node.src[:carried]]
             for source in node.src[carried:]:
@@ -225,7 +228,9 @@ class Rangeify:
     def _steps(self, node: UOp) -> Iterator[Step]:
         if node.op is Ops.CHECK:
             yield Check(self.layouts[node.src[1]].memory, node.arg)
-        if node.op is Ops.WHILE:
+        if node.op is Ops.COLLECTIVE:
+            yield HostCall(node.arg, self.layouts[node.src[-1]].memory, self.layouts[node].memory)
+        elif node.op is Ops.WHILE:
             yield from self._loop(node)
         elif node.op is Ops.KERNEL:
             yield from self._handwritten(node)

@@ -23,6 +23,7 @@ from jitgrad.tensor.random import draw
 from jitgrad.tensor.scopes import BOUNDARY, Draws, Scope, View
 from jitgrad.tensor.templates import MARK
 from jitgrad.tensor.terms import Role, Step, Term, marked, stand_in, unmarked
+from jitgrad.tensor.turns import run_together, turn
 
 _variation_of = lru_cache(maxsize=256)(lambda _structure: Variation())
 
@@ -129,7 +130,9 @@ class Body:
         originals: dict[int, Handle] = {number: view.original for number, view in written.items()}
         closed.operands.clear()  # or they would be stored, as if the user held them
         self.given.clear()
-        if not mode.differentiating:  # together, so that they share their work
+        if any(original is turn() for original in originals.values()):
+            run_together(tensor._term for tensor in tensors)
+        elif not mode.differentiating:  # together, so that they share their work
             realize(*tensors)
         for number, original in originals.items():
             original._local()._rebind(tensors[number]._term)

@@ -39,7 +39,9 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
         with body.running():
             condition = _condition(body, cond_fun(with_leaves(init_val, tensors)))
             if body.writes() or any(each._term is not term for each, term in zip(tensors, state, strict=True)):
-                raise TracingError("while_loop: the condition cannot assign to tensors; only the body can")
+                raise TracingError(
+                    "while_loop: the condition cannot assign to tensors or call collectives; the body can"
+                )
             nexts = _next_state(body, body_fun(with_leaves(init_val, tensors)), init_val, state)
         carried, written = _carried(body, state, nexts)
         closed = body.close([condition, *carried.values()], list(carried))

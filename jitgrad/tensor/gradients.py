@@ -16,12 +16,13 @@ from jitgrad.tensor.graphs import Graph
 from jitgrad.tensor.handle import Handle, wrap
 from jitgrad.tensor.mode import ModeChange, current_mode
 from jitgrad.tensor.operations import Bundle, apply, cast
-from jitgrad.tensor.placement import free_device
+from jitgrad.tensor.placement import CPU, free_device
 from jitgrad.tensor.scalars import NUMBERS
 from jitgrad.tensor.scopes import BOUNDARY
 from jitgrad.tensor.templates import MARK
 from jitgrad.tensor.terms import SAME, Leaf, Role, Step, Term, detached, kind_of, marked
 from jitgrad.tensor.trees import leaves, map_leaves, with_leaves
+from jitgrad.tensor.turns import ends_of_collectives, pass_turn_after
 
 if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor
@@ -52,13 +53,17 @@ def _gradients(graph: Graph, seed: Term | None, points: Sequence[Term]) -> dict[
         # Each term that the gradients read is an operand, so a value that is there already is not computed again.
         operands = {nodes[place]: place for place in reversed(graph.layout.order)}
         operands |= {param: place for place, param in params.items()}
-        devices = [graph.terms[place].kind.device for place in parts]
-        known = Bundle.of(list(parts.values()), operands, mode.recording, devices), list(parts)
+        ends = ends_of_collectives(list(parts.values()), operands)
+        devices = [graph.terms[place].kind.device for place in parts] + [CPU] * len(ends)
+        known = Bundle.of([*parts.values(), *ends], operands, mode.recording, devices), list(parts)
         if not mode.scope:
             if len(_known) >= _REMEMBERED:
                 _known.clear()
             _known[key] = known
-    return dict(zip(map(graph.terms.__getitem__, known[1]), known[0].terms(graph.terms), strict=True))
+    terms, count = known[0].terms(graph.terms), len(known[1])
+    if len(terms) > count:
+        pass_turn_after(terms[count:], terms[:count])
+    return dict(zip(map(graph.terms.__getitem__, known[1]), terms, strict=False))
 
 
 def backward(tensor: Handle, gradient: Any, retain_graph: bool, create_graph: bool) -> None:

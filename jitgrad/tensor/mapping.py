@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, TypeVar
 
 from jitgrad.autodiff.batching import batch, batched
@@ -19,6 +20,7 @@ from jitgrad.tensor.operations import apply
 from jitgrad.tensor.scalars import pin, symbolic
 from jitgrad.tensor.terms import Term
 from jitgrad.tensor.trees import StructureError, leaves, spread, with_leaves
+from jitgrad.tensor.turns import turn
 
 Result = TypeVar("Result")
 
@@ -49,7 +51,10 @@ def vmap(
             body.branch_draws((size,))
             closed = body.close(terms)
             likes, values = closed.function.results, batch(closed.function, closed.sources, size)
-            if any(map(is_stacked, values[count:], likes[count:])):
+            differing = [view.original for view in compress(writes, map(is_stacked, values[count:], likes[count:]))]
+            if any(tensor is turn() for tensor in differing):
+                raise TracingError("vmap: whether a collective runs cannot differ across the batch")
+            if differing:
                 raise TracingError(
                     "vmap: a tensor from outside cannot be assigned a value that differs across the batch"
                 )

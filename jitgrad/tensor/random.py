@@ -35,14 +35,14 @@ def manual_seed(seed: int) -> None:
         raise TracingError(f"manual_seed: cannot be called inside a {scope.transform}")
     else:
         draws = scope.draws
-        draws.key, draws.counter = apply(UOp.const, dtypes.uint64, seed), apply(UOp.const, dtypes.uint64, 0)
+        draws.key, draws.counter = (apply(UOp.const, dtypes.uint64, word) for word in (generator.key_of(seed), 0))
         draws.taken, draws.seed = 0, seed
 
 
 def get_state() -> tuple[int, int]:
     """The seed and the number of draws since it was set, which `set_state` goes on from."""
     _refuse_tracing("get_state")
-    return generator.reserve(0)
+    return generator.position()
 
 
 def set_state(state: tuple[int, int]) -> None:

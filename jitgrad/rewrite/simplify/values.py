@@ -13,10 +13,10 @@ _may_raise: WeakKeyDictionary[UOp, bool] = WeakKeyDictionary()
 
 
 def may_raise(root: UOp) -> bool:
-    """Whether a CHECK may lie under `root`. A rule that discards such a node would swallow the user's IndexError."""
+    """Whether a CHECK or a collective may lie under `root`. No rule may discard such a node, and its error with it."""
     for node in root.toposort(lambda node: node not in _may_raise):
         if node not in _may_raise:
-            own = node.op in (Ops.CHECK, Ops.WHILE, Ops.COMPOSITE)
+            own = node.op in (Ops.CHECK, Ops.WHILE, Ops.COMPOSITE, Ops.COLLECTIVE)
             _may_raise[node] = own or any(_may_raise[source] for source in node.src)
     return _may_raise[root]
 

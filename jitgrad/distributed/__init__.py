@@ -1,0 +1,10 @@
+"""Several processes, started by `mpiexec`: collectives on tensors, and data-parallel training."""
+
+from jitgrad.distributed.collectives import all_gather, all_reduce, barrier, broadcast, rank, reduce_scatter, world_size
+from jitgrad.distributed.training import average_gradients, replicate, save
+from jitgrad.errors import DistributedError
+
+__all__ = [
+    "DistributedError", "all_gather", "all_reduce", "average_gradients", "barrier", "broadcast", "rank",
+    "reduce_scatter", "replicate", "save", "world_size",
+]  # fmt: skip
