@@ -10,7 +10,7 @@ from jitgrad.autodiff.elementwise import elementwise_rules
 from jitgrad.autodiff.structural import structural_rules
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.payloads import Function
-from jitgrad.ir.uop import Origin, sink, toposort
+from jitgrad.ir.uop import GradientOrigin, Origin, sink, toposort
 from jitgrad.ops import nodes
 from jitgrad.ops.arguments import require_broadcast
 from jitgrad.ops.control import inline, params_like, without_leaves, zeros
@@ -82,7 +82,7 @@ class _Walk:
         if origin is not None:
             for new in gradient.toposort(self._is_unlabelled):
                 if self._is_unlabelled(new):
-                    new.origin = origin
+                    new.origin = GradientOrigin(*origin)
 
     def _is_unlabelled(self, node: UOp) -> bool:
         return node.origin is None and node.serial > self.newest and bool(node.src)

@@ -26,6 +26,12 @@ class Origin(NamedTuple):
     line: int
 
 
+class GradientOrigin(Origin):
+    """That of a node which computes part of the line's gradient. It equals the line's own."""
+
+    __slots__ = ()
+
+
 _interned: dict[tuple[Any, ...], ref[UOp]] = {}
 _remove_if_dead = partial(_remove_dead_weakref, _interned)
 _serials = itertools.count()

@@ -33,8 +33,8 @@ class Result(NamedTuple):
     """The numbers of the operands that it depends on."""
 
     @staticmethod
-    def of(node: UOp, operands: Mapping[UOp, int], recording: bool, device: str | None = None) -> Result:
-        template, scalars, used = template_of(node, operands)
+    def of(node: UOp, operands: Mapping[UOp, int], recording: bool, device: str | None) -> Result:
+        template, scalars, used, _ = template_of(node, operands)
         return Result(_kind_of(node, recording, device), Step(template, scalars), used)
 
     def term(self, operands: Sequence[Term], origin: Origin | None = None) -> Term:
@@ -57,7 +57,9 @@ class Bundle(NamedTuple):
     @staticmethod
     def of(nodes: Sequence[UOp], operands: Mapping[UOp, int], recording: bool, devices: Sequence[str | None]) -> Bundle:
         parts = [(_kind_of(node, recording, devices[n]), Step(pick(n))) for n, node in enumerate(nodes)]
-        return Bundle(Result.of(sink(nodes), operands, recording), parts)
+        template, scalars, used, origins = template_of(whole := sink(nodes), operands)
+        step = Step(template, scalars, origins if current_mode().scope else None)  # only a trace knows its lines
+        return Bundle(Result(_kind_of(whole, recording, None), step, used), parts)
 
     def terms(self, operands: Sequence[Term]) -> list[Term]:
         """They have no weight, since computing one of them early would repeat the work of the others."""

@@ -14,6 +14,8 @@ from jitgrad.ir.uop import Origin
 Scalar: TypeAlias = "UOp | int | str"
 """What a template leaves open. A node stands for one use of a constant, and an integer for the start of a slice.
 A name in place of that integer makes it a run-time size."""
+Origins: TypeAlias = Origin | list[Origin | None] | None
+"""The user's line that a whole template stands for, or one for each line of the template."""
 
 _SLICES = (Ops.SHRINK, Ops.PAD)
 _VIEWS = (Ops.SHRINK, Ops.RESHAPE, Ops.PERMUTE, Ops.FLIP, Ops.BITCAST, Ops.DETACH)
@@ -37,17 +39,18 @@ class Template:
         self.only_views = arity == 1 and all(line.op in _VIEWS for line in lines)
         self.scalar_count = sum(len(line.arg) if line.op in _SLICES else line.op is Ops.CONST for line in lines)
 
-    def build(self, operands: list[UOp], scalars: Iterator[Any], origin: Origin | None, detaching: bool) -> UOp:
+    def build(self, operands: list[UOp], scalars: Iterator[Any], origin: Origins, detaching: bool) -> UOp:
         """`detaching` keeps the DETACH nodes, which matter to gradients alone."""
         values = list(operands)
-        for op, dtype, arg, sources in self.lines:
+        origins = origin if isinstance(origin, list) else [origin] * len(self.lines)
+        for (op, dtype, arg, sources), own in zip(self.lines, origins, strict=True):
             src = [values[number] for number in sources]
             if op is Ops.CONST or (op is Ops.DETACH and not detaching):
                 values.append(src[0] if src else next(scalars))
                 continue
             node = UOp(op, dtype, src, _spans(op, arg, src[0], scalars) if op in _SLICES else arg)
-            if origin is not None and node.origin is None and src:
-                node.origin = origin
+            if own is not None and src:  # an equal node of another function may be alive, with that one's line
+                node.origin = own
             values.append(node)
         return values[-1]
 
@@ -59,7 +62,7 @@ class _Pick(Template):
         super().__init__(1)
         self.number = number
 
-    def build(self, operands: list[UOp], scalars: Iterator[Any], origin: Origin | None, detaching: bool) -> UOp:
+    def build(self, operands: list[UOp], scalars: Iterator[Any], origin: Origins, detaching: bool) -> UOp:
         return operands[0].src[self.number]
 
 
@@ -77,8 +80,8 @@ STAND_IN = Template(0)
 _interned = lru_cache(maxsize=4096)(Template)
 
 
-def template_of(root: UOp, operands: Mapping[UOp, int]) -> tuple[Template, tuple[Scalar, ...], list[int]]:
-    """The template of a graph over numbered nodes, its scalars, and the numbers of the nodes that it takes.
+def template_of(root: UOp, operands: Mapping[UOp, int]) -> tuple[Template, tuple[Scalar, ...], list[int], Origins]:
+    """The template of a graph over numbered nodes, its scalars, the numbers of the nodes that it takes, its origins.
 
     Graphs that differ only in their operands and scalars get one template.
     """
@@ -88,10 +91,12 @@ def template_of(root: UOp, operands: Mapping[UOp, int]) -> tuple[Template, tuple
     values = {node: places[operands[node]] for node in order if node in operands}
     lines: list[_Line] = []
     scalars: list[Scalar] = []
+    origins: list[Origin | None] = []
 
     def add(node: UOp, arg: Any, sources: Sequence[int], own: Sequence[Scalar]) -> int:
         lines.append(_Line(node.op, node.dtype, arg, tuple(sources)))
         scalars.extend(own)
+        origins.append(node.origin)
         return len(used) + len(lines) - 1
 
     for node in order:
@@ -105,7 +110,7 @@ def template_of(root: UOp, operands: Mapping[UOp, int]) -> tuple[Template, tuple
             values[node] = add(node, steps, sources, [span.start for span in node.arg])
         else:
             values[node] = add(node, None, (), [node]) if node.op is Ops.CONST else add(node, node.arg, sources, ())
-    return _interned(len(used), tuple(lines)) if lines else IDENTITY, tuple(scalars), used
+    return _interned(len(used), tuple(lines)) if lines else IDENTITY, tuple(scalars), used, origins
 
 
 def _spans(op: Ops, steps: Sequence[tuple[int, int]], source: UOp, starts: Iterator[Any]) -> tuple[Span, ...]:

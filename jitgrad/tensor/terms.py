@@ -13,9 +13,8 @@ from weakref import WeakValueDictionary, ref
 
 from jitgrad.cpu.memory import Buffer
 from jitgrad.ir import DType
-from jitgrad.ir.uop import Origin
 from jitgrad.runtime.storage import Storage
-from jitgrad.tensor.templates import IDENTITY, MARK, STAND_IN, Scalar, Template
+from jitgrad.tensor.templates import IDENTITY, MARK, STAND_IN, Origins, Scalar, Template
 
 if TYPE_CHECKING:
     from jitgrad.tensor.handle import Handle
@@ -61,7 +60,7 @@ class Step:
 
     __slots__ = ("origin", "scalars", "template")
 
-    def __init__(self, template: Template, scalars: tuple[Scalar, ...] = (), origin: Origin | None = None) -> None:
+    def __init__(self, template: Template, scalars: tuple[Scalar, ...] = (), origin: Origins = None) -> None:
         self.template, self.scalars, self.origin = template, scalars, origin
 
 
