@@ -16,11 +16,13 @@ from jitgrad.ir.interpreter.numbers import Array
 from jitgrad.tensor import generator
 from jitgrad.tensor.capture import access as ways
 from jitgrad.tensor.capture.entry import Draft
-from jitgrad.tensor.capture.state import Found, Holder
+from jitgrad.tensor.capture.state import Found, Holder, is_atom
 from jitgrad.tensor.capture.trace import Trace
 from jitgrad.tensor.eager import buffers_of
 from jitgrad.tensor.scalars import concrete
 from jitgrad.tensor.terms import Term
+
+_LONGEST_PATH = 200  # characters, or the names along a linked list would take quadratic room
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,8 @@ class _Paths:
             parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
             self.positional += [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
         self.by_id: dict[int, str] = {}
-        for number, found in trace.state.found.items():  # each comes after the object that it was met in
+        # Twice, since an object that is a key, as a parameter is in an optimizer's state, gets its own name later.
+        for number, found in [*trace.state.found.items()] * 2:
             if found.parents:
                 self.by_id[number] = self.of_slot(*found.parents[0])
 
@@ -87,6 +90,7 @@ class _Paths:
             return self.positional[key] if key < len(self.positional) else f"args[{key}]"
         if owner is self.kwargs or id(owner.value) not in self.by_id:
             return holder.label or ("self" if key == "__self__" else str(key))
-        return self.by_id[id(owner.value)] + (
-            f"[{key!r}]" if holder.access in (ways.ITEMS, ways.ELEMENTS) else f".{key}"
-        )
+        path = self.by_id[id(owner.value)][-_LONGEST_PATH:]
+        if holder.access not in (ways.ITEMS, ways.ELEMENTS):
+            return f"{path}.{key}"
+        return f"{path}[{repr(key) if is_atom(key) else self.by_id.get(id(key), '...')}]"

@@ -64,9 +64,31 @@ _PAYLOADS: dict[Ops, Callable[[Any], list[str]]] = {
 }
 
 
+def operation_name(node: UOp) -> str:
+    """`add` or `reduce`, or for a composite or an instruction its own name, such as `Softmax`."""
+    return type(node.arg).__name__ if node.op in (Ops.COMPOSITE, Ops.INSTRUCTION) else node.op.name.lower()
+
+
+def format_payload(node: UOp) -> list[str]:
+    """What the node holds besides its sources, for a node that is shown alone."""
+    if node.op is Ops.CONST:
+        return [_constant(node)]
+    if node.op is Ops.AFFINE:
+        return [_affine(node, [_Text(f"#{place}") for place in range(len(node.src))]).text]
+    if node.op in (Ops.FOLD, Ops.SCAN):
+        return [node.arg.name.lower()]
+    return [_STEMS[node.op](node.arg)] if node.op in _STEMS else _PAYLOADS.get(node.op, lambda arg: [])(node.arg)
+
+
 def _call(node: UOp, operands: Iterable[str]) -> str:
-    name = type(node.arg).__name__ if node.op in (Ops.COMPOSITE, Ops.INSTRUCTION) else node.op.name.lower()
-    return f"{name}({_listed([*operands, *(_PAYLOADS[node.op](node.arg) if node.op in _PAYLOADS else ())])})"
+    payload = _PAYLOADS[node.op](node.arg) if node.op in _PAYLOADS else ()
+    return f"{operation_name(node)}({_listed([*operands, *payload])})"
+
+
+def value_names(roots: Sequence[UOp]) -> dict[UOp, str]:
+    """What `format_graph` calls each node, sources first."""
+    numbers = itertools.count()
+    return {node: _constant(node) if node.op is Ops.CONST else f"v{next(numbers)}" for node in toposort(roots)}
 
 
 def format_graph(roots: Sequence[UOp]) -> str:
@@ -75,14 +97,9 @@ def format_graph(roots: Sequence[UOp]) -> str:
 
 
 def _graph_lines(roots: Sequence[UOp]) -> list[str]:
-    names: dict[UOp, str] = {}
+    names = value_names(roots)
     lines: list[str] = []
-    numbers = itertools.count()
-    for node in toposort(roots):
-        if node.op is Ops.CONST:
-            names[node] = _constant(node)
-            continue
-        names[node] = f"v{next(numbers)}"
+    for node in (node for node in names if node.op is not Ops.CONST):
         line = f"{names[node]}: {format_type(node)} = {_call(node, (names[source] for source in node.src))}"
         lines.append(f"{line:<80}  # {os.path.basename(node.origin.file)}:{node.origin.line}" if node.origin else line)
         for part in fields(node.arg) if node.op in (Ops.WHILE, Ops.COMPOSITE) else ():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,14 @@ from jitgrad.ir.payloads import Index, Shape, identity
 from jitgrad.ir.uop import UOp
 
 Sizes: TypeAlias = Mapping[str, int]
+
+
+class Computed(NamedTuple):
+    """One operation that has been carried out, as a debugger is told of it."""
+
+    node: UOp
+    operands: Sequence[Any]
+    value: Any
 
 
 def extent_of(index: Index, sizes: Sizes) -> int:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from jitgrad.errors import CompilerError
-from jitgrad.ir.interpreter.arrays import Sizes, accumulate, compute, reduce
+from jitgrad.ir.interpreter.arrays import Computed, Sizes, accumulate, compute, reduce
 from jitgrad.ir.interpreter.memory import open_memories
 from jitgrad.ir.interpreter.numbers import Array, rounded
 from jitgrad.ir.opcodes import Ops
@@ -50,9 +51,10 @@ class _Scope:
 
 
 class _Kernel:
-    def __init__(self, sink: UOp, memory: Mapping[UOp, Array], sizes: Sizes) -> None:
+    def __init__(self, sink: UOp, memory: Mapping[UOp, Array], sizes: Sizes, watched: bool) -> None:
         self.memories = open_memories(sink.toposort(), memory, sizes)
-        self.sizes = sizes
+        self.sizes, self.watched = sizes, watched
+        self.computed: list[Computed] = []
 
     def value(self, node: UOp, scope: _Scope) -> Steps[Any]:
         home = scope.binder(node) if node.op is Ops.RANGE else scope.home(node.ranges)
@@ -77,6 +79,14 @@ class _Kernel:
         if node.op is Ops.FOLD:
             return (yield self._fold(node, scope))
         operands = yield self._values(node.src[node.op is Ops.LOAD :], scope)
+        return self._noted(node, operands, self._of_operands(node, operands, scope))
+
+    def _noted(self, node: UOp, operands: list[Array], value: Array) -> Array:
+        if self.watched:
+            self.computed.append(Computed(node, [each.T for each in operands], value.T))  # the first range first
+        return value
+
+    def _of_operands(self, node: UOp, operands: list[Array], scope: _Scope) -> Array:
         if node.op is Ops.LOAD:
             return self.memories[node.src[0]].load(operands[0], np.asarray(operands[1] & scope.exists))
         if node.op is Ops.SCAN:
@@ -101,17 +111,26 @@ class _Kernel:
         terms = np.broadcast_to(terms, inner.shape[:count] + outer_shape)
         in_order = terms.transpose(*reversed(range(count)), *range(count, terms.ndim))
         steps = math.prod(inner.shape[:count])
-        return reduce(fold.arg, fold.dtype, in_order.reshape(steps, *outer_shape), (0,)).reshape(outer_shape)
+        total = reduce(fold.arg, fold.dtype, in_order.reshape(steps, *outer_shape), (0,)).reshape(outer_shape)
+        return self._noted(fold, [terms], total)
 
 
 @np.errstate(all="ignore")
 def run_kernel(sink: UOp, memory: Mapping[UOp, Array], sizes: Mapping[str, int] = {}) -> None:
     """Write the arrays of `memory` in place. Every load sees memory as it was before the kernel."""
-    kernel, outermost = _Kernel(sink, memory, sizes), _Scope(None, None, (), np.asarray(True))
-    for store, writes in [(store, run_steps(kernel.value(store, outermost))) for store in sink.src]:
+    deque(step_kernel(sink, memory, sizes, watched=False), 0)
+
+
+def step_kernel(sink: UOp, memory: Mapping[UOp, Array], sizes: Sizes, watched: bool = True) -> Iterator[Computed]:
+    """Run it one operation at a time, each for all the points of its ranges. The stores come last."""
+    kernel, outermost = _Kernel(sink, memory, sizes, watched), _Scope(None, None, (), np.asarray(True))
+    stores = [(store, run_steps(kernel.value(store, outermost))) for store in sink.src]
+    yield from kernel.computed
+    for store, writes in stores:
         if writes is not None:
             index, value, mask = writes
             if store.arg.atomic:
                 kernel.memories[store.src[0]].combine(store.arg.atomic, index, value, mask)
             else:
                 kernel.memories[store.src[0]].store(index, value, mask, store.arg.accumulate)
+            yield Computed(store, writes, value)

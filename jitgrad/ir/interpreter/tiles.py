@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from jitgrad.errors import CompilerError
-from jitgrad.ir.interpreter.arrays import Sizes, extent_of
+from jitgrad.ir.interpreter.arrays import Computed, Sizes, extent_of
 from jitgrad.ir.interpreter.instructions import Units
 from jitgrad.ir.interpreter.memory import Traffic, open_memories
 from jitgrad.ir.interpreter.numbers import Array
@@ -40,7 +40,8 @@ class _Machine:
             for variable in variables:
                 self.dependents[variable].append(node)
 
-    def run_task(self, number: int) -> None:
+    def run_task(self, number: int) -> Iterator[UOp]:
+        """It pauses before each statement, which it gives."""
         for memory in self.memories.values():
             if memory.written is not None:
                 memory.written[:] = False
@@ -52,7 +53,9 @@ class _Machine:
         while running:
             if (statement := next(running[-1], None)) is None:
                 running.pop()
-            elif statement.op is Ops.BLOCK:
+                continue
+            yield statement
+            if statement.op is Ops.BLOCK:
                 running.append(iter(statement.src))
             elif statement.op is Ops.LOOP:
                 running.append(self._passes(statement))
@@ -136,9 +139,33 @@ class _Machine:
         return result
 
 
+class _WatchedMachine(_Machine):
+    def steps(self, task: int) -> Iterator[Computed]:
+        self.computed: list[Computed] = []
+        for statement in self.run_task(task):
+            operands = [*map(self._value, statement.src[1:4])] if statement.op is Ops.STORE else []
+            yield from self.computed
+            self.computed = [Computed(statement, operands, operands[1])] if operands else []
+            if statement.op in (Ops.BARRIER, Ops.INSTRUCTION):
+                self.computed.append(Computed(statement, (), None))
+        yield from self.computed
+
+    def _compute(self, node: UOp, operands: list[Array]) -> Array:
+        value = super()._compute(node, operands)
+        self.computed.append(Computed(node, operands, value))
+        return value
+
+
+def step_tiles(kernel: TileKernel, memory: Mapping[UOp, Array], sizes: Sizes) -> Iterator[Computed]:
+    """Run it one operation on a tile at a time."""
+    machine = _WatchedMachine(kernel, memory, sizes)
+    for number in range(extent_of(kernel.tasks, sizes)):
+        yield from machine.steps(number)
+
+
 @np.errstate(all="ignore")
 def run_tiles(kernel: TileKernel, memory: Mapping[UOp, Array], sizes: Mapping[str, int] = {}) -> None:
     """Write the arrays of `memory` in place. A stray access, or a read of unwritten scratch, raises CompilerError."""
     machine = _Machine(kernel, memory, sizes)
     for number in range(extent_of(kernel.tasks, sizes)):
-        machine.run_task(number)
+        deque(machine.run_task(number), 0)
