@@ -23,7 +23,7 @@ from benchmarks.floor import Card, Machine
 from benchmarks.race import best_in_fresh_processes, race
 from benchmarks.results import Entry, Results
 from benchmarks.worker import Job
-from benchmarks.workloads import GROUPS, draw_case, rows_on, select
+from benchmarks.workloads import GROUP_OF, GROUPS, MODES, SIZES, draw_case, in_forms, rows_on, select
 from jitgrad.cpu.targets import host_target
 from jitgrad.engine.devices import device_named
 from jitgrad.errors import DeviceError
@@ -44,8 +44,10 @@ def make_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("rows", nargs="*", help="workloads or groups (default: all)")
-    add("--device", choices=DEVICES, default="cpu", help="a GPU has rows of its own, the group cuda")
+    add("rows", nargs="*", help="workloads or groups (default: all but the programs)")
+    add("--sizes", nargs="+", choices=SIZES, default=["usual"], help="of the programs: 0.01, 1 and 10 times the work")
+    add("--modes", nargs="+", choices=MODES, default=["jit"], help="how the programs are run")
+    add("--device", choices=DEVICES, default="cpu", help="a GPU has the group cuda, and the programs")
     add("--peers", metavar="A,B", help=f"all, none, or some of {','.join(PEERS)} (default: all but tinygrad)")
     add("--seed", type=int, help="fixes the sizes and the data (default: 0)")
     add("--threads", type=int, help="hold every contestant to so many cores (Linux)")
@@ -73,10 +75,12 @@ def settle_options(options: argparse.Namespace) -> None:
 
     default_rows = FIRST_CALL_ROWS if options.first_call else ["training"] if options.memory else []
     possible = rows_on(options.device)
-    options.rows = select(options.rows or default_rows or possible)
-    for row in options.rows:
+    chosen = select(options.rows or default_rows or possible)
+    programs = [name for name in chosen if GROUP_OF[name] == "programs"]
+    for row in (rows := [name for name in chosen if name not in programs]):
         if row not in possible:
             raise ValueError(f"{row} is not a row for --device {options.device}")
+    options.rows = rows + in_forms(programs, options.sizes, options.modes, options.device)
     device_named(options.device).target()  # says why, if there is no such device
     options.seed = options.seed or 0
     if options.seed < 0:

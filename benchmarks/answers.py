@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from benchmarks.workloads.case import Case
+
 SKETCH_LENGTH = 127
 TOLERANCE = 1e-4
 """By norm. Each side may be 1e-5 from the truth in each of several layers."""
@@ -20,8 +22,17 @@ def sketch(results: list[np.ndarray]) -> list[float]:
     return np.bincount(np.arange(values.size) % SKETCH_LENGTH, values).tolist()
 
 
-def results_agree(answer: list[float], reference: list[float], narrow: bool = False) -> bool:
-    return _within(answer, reference, (NARROW_TOLERANCE if narrow else TOLERANCE) * np.linalg.norm(reference))
+def norms(gradients: list[np.ndarray]) -> list[float]:
+    """Each gradient's norm, which does not depend on how its framework lays it out."""
+    return [float(np.linalg.norm(each.astype(np.float64))) for each in gradients]
+
+
+def tolerance_of(case: Case) -> float:
+    return case.tolerance or (NARROW_TOLERANCE if case.is_narrow else TOLERANCE)
+
+
+def results_agree(answer: list[float], reference: list[float], tolerance: float = TOLERANCE) -> bool:
+    return _within(answer, reference, tolerance * np.linalg.norm(reference))
 
 
 def losses_agree(losses: list[float], reference: list[float]) -> bool:

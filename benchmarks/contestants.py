@@ -19,7 +19,7 @@ class Contestant:
     adapter: str
     packages: tuple[str, ...]
     """What must be installed. The first is the framework itself."""
-    kinds: tuple[Kind, ...] = ("compiled", "eager", "training")
+    kinds: tuple[Kind, ...] = ("compiled", "eager", "training", "gradient")
     environment: dict[str, str] = field(default_factory=dict)
     devices: tuple[str, ...] = ("cpu",)
 
@@ -33,11 +33,12 @@ class Contestant:
 
 DEVICES = ("cpu", "cuda")
 _FREEZING = {"TORCHINDUCTOR_FREEZING": "1"}
+_COMPILED: tuple[Kind, ...] = ("compiled", "training", "gradient")
 CONTESTANTS = {
     US: Contestant("jitgrad", "Jitgrad", ("jitgrad",), devices=DEVICES),
     "pytorch": Contestant("pytorch", "PyTorch", ("torch",), devices=DEVICES),
-    "torch.compile": Contestant("pytorch", "TorchCompile", ("torch",), ("compiled", "training"), _FREEZING, DEVICES),
-    "cuda-graphs": Contestant("pytorch", "CudaGraphs", ("torch",), ("compiled", "training"), _FREEZING, ("cuda",)),
+    "torch.compile": Contestant("pytorch", "TorchCompile", ("torch",), _COMPILED, _FREEZING, DEVICES),
+    "cuda-graphs": Contestant("pytorch", "CudaGraphs", ("torch",), _COMPILED, _FREEZING, ("cuda",)),
     "jax": Contestant("jax", "Jax", ("jax",), environment={"JAX_PLATFORMS": "cpu"}),
     "onnxruntime": Contestant("onnxruntime", "OnnxRuntime", ("onnxruntime", "onnxscript", "torch"), ("compiled",)),
     "tinygrad": Contestant("tinygrad", "Tinygrad", ("tinygrad",), environment={"DEV": "CPU"}),

@@ -9,12 +9,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks import worker
+from benchmarks.answers import tolerance_of
 from benchmarks.contestants import CONTESTANTS, US
 from benchmarks.floor import Card, Machine
 from benchmarks.processes import KEEP_FREED_MEMORY, ContestantError, Process
 from benchmarks.results import Entry, Row, judge
 from benchmarks.worker import Job
-from benchmarks.workloads import GROUP_OF, draw_case
+from benchmarks.workloads import draw_case, group_of
 
 ROUNDS = 3
 """The contestants take turns, so that a slow spell of the machine falls on all of them."""
@@ -34,14 +35,15 @@ def race(
         }
         for workload in workloads:
             case = draw_case(workload, seed)
-            running = {name: process for name, process in processes.items() if case.kind in CONTESTANTS[name].kinds}
+            able = (name for name in processes if case.kind in CONTESTANTS[name].kinds and name not in case.without)
+            running = {name: processes[name] for name in able}
             jobs = [Job(name, workload, seed, machine.threads) for name in running]
             # On the CPU, getting ready includes timing each variant. A card's time is better not spent on compilers.
             with ThreadPoolExecutor(1 if case.device == "cpu" else len(jobs)) as pool:
                 entries = dict(zip(running, pool.map(_enter, running.values(), jobs), strict=True))
-            entries = judge(saved.get(workload, {}) | entries, case.kind == "training", case.is_narrow)
+            entries = judge(saved.get(workload, {}) | entries, case.kind == "training", tolerance_of(case))
             entries |= _time(running, entries)
-            yield Row(GROUP_OF[workload], workload, case.sizes, machine.floor(case), entries)
+            yield Row(group_of(workload), workload, case.sizes, machine.floor(case), entries)
 
 
 def _enter(process: Process, job: Job) -> Entry:

@@ -53,7 +53,7 @@ def heading(results: Results) -> Iterator[str]:
 
 def race_table(shown: list[str], markdown: bool) -> Table:
     """`shown` are the peers that have a column of their own."""
-    columns = {"Group": "<8", "Workload": "<18", US: ">9", "Best peer": "<13", "Its time": ">9", "Ratio": ">6"}
+    columns = {"Group": "<14", "Workload": "<20", US: ">9", "Best peer": "<13", "Its time": ">9", "Ratio": ">6"}
     return Table(columns | columns_for(shown) | {"Floor": ">7", "Sizes": "<28"}, markdown)
 
 
@@ -66,11 +66,12 @@ def race_cells(row: Row, shown: list[str]) -> list[str]:
 
     best = [row.best_peer, cell(row.best_peer)] if row.best_peer else ["-", "-"]
     ratio = figure(row.ratio(), unit="x")
-    return [row.group, row.workload, cell(US), *best, ratio, *map(cell, shown), microseconds(row.floor), row.sizes]
+    names = row.group.removeprefix("programs:"), row.workload.partition(":")[0]
+    return [*names, cell(US), *best, ratio, *map(cell, shown), microseconds(row.floor), row.sizes]
 
 
 def summary(rows: list[Row], shown: list[str], markdown: bool) -> Iterator[str]:
-    columns = {"Geometric mean": "<14", "Rows that count": ">15", "Best peer": ">9"}
+    columns = {"Geometric mean": "<23", "Rows that count": ">15", "Best peer": ">9"}
     table = Table(columns | columns_for(shown), markdown)
     groups = {row.group: [other for other in rows if other.group == row.group] for row in rows}
     yield table.head()

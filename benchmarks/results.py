@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Self
 
-from benchmarks.answers import losses_agree, results_agree
+from benchmarks.answers import TOLERANCE, losses_agree, results_agree
 from benchmarks.contestants import PEERS, US
 
 
@@ -72,10 +72,10 @@ class Results:
             raise ValueError(f"{path} is not a race that --json saved") from None
 
 
-def judge(entries: dict[str, Entry], training: bool, narrow: bool = False) -> dict[str, Entry]:
+def judge(entries: dict[str, Entry], training: bool, tolerance: float = TOLERANCE) -> dict[str, Entry]:
     """The entries, with a fault on each whose answer is not that of the first peer that has one."""
     reference = next((name for name in (*PEERS, US) if name in entries and not entries[name].fault), None)
-    agree = losses_agree if training else partial(results_agree, narrow=narrow)
+    agree = losses_agree if training else partial(results_agree, tolerance=tolerance)
     fault = f"its loss does not fall as {reference}'s does" if training else f"its answer is not {reference}'s"
     return {
         name: entry

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.answers import sketch
+from benchmarks.answers import norms, sketch
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.frameworks import Framework, Function
 from benchmarks.workloads import draw_case
@@ -59,7 +59,8 @@ class Run:
     def answer(self) -> list[float]:
         if self.framework.case.kind == "training":
             return [self.results()[0].item() for _ in range(TRAINING_STEPS)]
-        return sketch([self.results() for _ in range(WARM_CALLS)][-1])
+        results = [self.results() for _ in range(WARM_CALLS)][-1]
+        return norms(results) if self.framework.case.kind == "gradient" else sketch(results)
 
     def round(self) -> list[float]:
         """The seconds a call in each of many short batches, once caches are warm and threads awake."""

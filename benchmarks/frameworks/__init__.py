@@ -1,7 +1,7 @@
 """One adapter for each framework: it takes a workload's `Case` and gives a function and its arguments.
 
 An adapter's `xp` holds the framework's own operators under the names and signatures of `torch` and
-`torch.nn.functional`, and `nchw`, which puts an image's axes in that order.
+`torch.nn.functional`, and JAX's `scan`, `grad` and `vmap`. `nchw` puts an image's axes in that order.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,8 @@ Function = Callable[..., Any]
 Weights = dict[str, tuple[Any, ...]]
 LEARNING_RATE = 1e-3
 ELEMENTWISE = ("erf", "exp", "log", "rsqrt", "sqrt")
+ARRAYS = ("clip", "concat", "cos", "roll", "sin", "tanh")
+"""The functions that the programs need, and that all but tinygrad call the same."""
 LAYERS = (
     *("batch_norm", "conv2d", "cross_entropy", "embedding", "gelu", "layer_norm", "linear", "max_pool2d"),
     *("pad", "relu", "scaled_dot_product_attention", "softmax"),
@@ -28,6 +30,11 @@ def functions_of(owner: Any, names: tuple[str, ...]) -> dict[str, Function]:
 
 def parameters_of(weights: Weights) -> list[Any]:
     return [weight for layer in weights.values() for weight in layer]
+
+
+def squares_of(result: Any) -> Any:
+    """What a gradient is taken of."""
+    return sum((part * part).sum() for part in (result if isinstance(result, tuple) else (result,)))
 
 
 def training_step(loss_of: Function, optimizer: Any) -> Function:
@@ -70,6 +77,16 @@ class Framework:
         """The case's program, closed over its weights."""
         program, xp = self.case.program, self.xp
         return lambda *inputs: program(xp, weights, *inputs)
+
+    def objective(self, weights: Weights, free: list[Any], inputs: tuple[Any, ...]) -> Any:
+        """The sum of the result's squares, with `free` in place of the inputs that have gradients."""
+        supply = iter(free)
+        pairs = zip(inputs, self.case.inputs, strict=True)
+        inputs = tuple(x if values.whole else next(supply) for x, values in pairs)
+        return squares_of(self.case.program(self.xp, weights, *inputs))
+
+    def free(self, inputs: tuple[Any, ...]) -> list[Any]:
+        return [x for x, values in zip(inputs, self.case.inputs, strict=True) if not values.whole]
 
     def tensor(self, array: np.ndarray, layout: Layout) -> Any:
         raise NotImplementedError

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks.frameworks import ELEMENTWISE, LEARNING_RATE, ChoosesLayout, functions_of
+from benchmarks.frameworks import ARRAYS, ELEMENTWISE, LEARNING_RATE, ChoosesLayout, functions_of
 
 # Every call is waited for, so handing it to another thread only adds to its time.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
@@ -36,6 +36,16 @@ class Images:
         )
         return x if bias is None else x + self._by_channel(bias)
 
+    def concat_channels(self, images):
+        return jnp.concatenate(images, self.image.index("C"))
+
+    def upsample(self, x):
+        return x.repeat(2, self.image.index("H")).repeat(2, self.image.index("W"))
+
+    def resize(self, x, size):
+        shape = [{"H": size[0], "W": size[1]}.get(axis, n) for axis, n in zip(self.image, x.shape, strict=True)]
+        return jax.image.resize(x, shape, "bilinear", antialias=False)
+
     def batch_norm(self, x, mean, variance, weight, bias):
         scale = weight * lax.rsqrt(variance + 1e-5)
         return x * self._by_channel(scale) + self._by_channel(bias - mean * scale)
@@ -55,6 +65,20 @@ def _cross_entropy(logits, labels):
     return (jax.nn.logsumexp(logits, axis=1) - jnp.take_along_axis(logits, labels[:, None], axis=1)[:, 0]).mean()
 
 
+def _lstm(x, of_input, of_hidden, *biases):
+    def step(state, given):
+        admit, forget, candidate, emit = jnp.split(given + state[0] @ of_hidden.T, 4, axis=-1)
+        cell = jax.nn.sigmoid(forget) * state[1] + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
+        hidden = jax.nn.sigmoid(emit) * jnp.tanh(cell)
+        return (hidden, cell), hidden
+
+    return lax.scan(step, (jnp.zeros((x.shape[1], of_hidden.shape[1])),) * 2, x @ of_input.T + sum(biases))[1]
+
+
+def _add_rows(weights, name, rows, values):
+    weights[name] = (weights[name][0].at[rows].add(values),)
+
+
 def _adam(state, gradients, decay=0.9, square_decay=0.999):
     weights, means, squares, count = state
     count = count + 1
@@ -68,18 +92,43 @@ def _adam(state, gradients, decay=0.9, square_decay=0.999):
 def _blocking(function):
     def call(*inputs):
         result = function(*inputs)
-        (result[0] if type(result) is tuple else result).block_until_ready()  # results are ready together
+        (result[0] if isinstance(result, tuple | list) else result).block_until_ready()  # results are ready together
         return result
 
     return call
 
 
+_ON_IMAGES = ("nchw", "conv2d", "batch_norm", "max_pool2d", "concat_channels", "upsample", "resize")
+_BY_AXIS = {"concat": jnp.concatenate, "unstack": lambda x, axis=0: jnp.unstack(x, axis=axis)}
+
+
 class Jax(ChoosesLayout):
+    seed = 0
+    """While a program is traced, an input: with a constant key, XLA would draw the numbers as it compiles."""
+
+    def build(self, seed):
+        with self.mode():
+            return super().build(seed)
+
+    def mode(self):
+        return jax.enable_x64() if self.case.inputs[0].dtype == "float64" else super().mode()
+
     @cached_property
     def xp(self):
         return SimpleNamespace(
             **functions_of(lax, ELEMENTWISE),
-            **functions_of(Images(self.channels_last), ("nchw", "conv2d", "batch_norm", "max_pool2d")),
+            **functions_of(Images(self.channels_last), _ON_IMAGES),
+            **functions_of(jnp, (*ARRAYS, "amin", "astype", "cumsum", "eye", "stack", "zeros")) | _BY_AXIS,
+            **functions_of(jax, ("grad", "vmap")),
+            **functions_of(jax.nn, ("logsumexp", "relu6", "sigmoid")),
+            add_rows=_add_rows,
+            bincount=lambda x, bins: jnp.bincount(x, length=bins),
+            conv1d=lambda x, weight, stride: lax.conv(x, weight, (stride,), "VALID"),
+            lstm=_lstm,
+            normal=lambda shape: jax.random.normal(jax.random.key(self.seed), shape),
+            scan=lax.scan,
+            segment_sum=jax.ops.segment_sum,
+            topk=lax.top_k,
             cross_entropy=_cross_entropy,
             embedding=lambda indices, table: table[indices],
             gelu=partial(jax.nn.gelu, approximate=False),
@@ -90,7 +139,6 @@ class Jax(ChoosesLayout):
             relu=jax.nn.relu,
             scaled_dot_product_attention=_attention,
             softmax=jax.nn.softmax,
-            unstack=jnp.unstack,
         )
 
     def tensor(self, array, layout):
@@ -105,7 +153,36 @@ class Jax(ChoosesLayout):
         return _blocking(self.bind(weights))
 
     def compiled(self, weights):
-        return _blocking(jax.jit(self.bind(weights)))
+        if not self.case.updates:
+            return _blocking(self._jit(self.bind(weights)))
+
+        @partial(jax.jit, donate_argnums=0)
+        def update(state, *inputs):
+            return self.case.program(self.xp, state, *inputs), state
+
+        def step(*inputs):
+            nonlocal weights
+            result, weights = update(weights, *inputs)
+            return result
+
+        return _blocking(step)
+
+    def gradient(self, weights):
+        def gradients(state, *inputs):
+            of_weights, of_inputs = jax.grad(self.objective, (0, 1))(state, self.free(inputs), inputs)
+            return [*(each for name in weights for each in of_weights[name]), *of_inputs]
+
+        return _blocking(partial(self._jit(gradients), weights))
+
+    def _jit(self, function):
+        if "normal" not in self.case.program.__code__.co_names:
+            return jax.jit(function)
+
+        def seeded(seed, *inputs):
+            self.seed = seed
+            return function(*inputs)
+
+        return partial(jax.jit(seeded), jnp.asarray(0))
 
     def training(self, weights):
         @partial(jax.jit, donate_argnums=0)

@@ -1,10 +1,12 @@
 """jitgrad, through its public API with default options."""
 
+import copy
 from types import SimpleNamespace
 
 import jitgrad as jg
 import jitgrad.nn.functional as F
 from benchmarks.frameworks import (
+    ARRAYS,
     ELEMENTWISE,
     LAYERS,
     LEARNING_RATE,
@@ -13,7 +15,37 @@ from benchmarks.frameworks import (
     parameters_of,
     training_step,
 )
-from jitgrad import Tensor, optim
+from jitgrad import Tensor, nn, optim
+
+
+def _lstm(x, *weights):
+    layer = _layer(weights[0].shape[1], weights[1].shape[1])
+    layer.weight_ih_l0, layer.weight_hh_l0, layer.bias_ih_l0, layer.bias_hh_l0 = weights
+    return layer(x)[0]
+
+
+def _layer(inputs, hidden):
+    """An LSTM that has not drawn weights of its own."""
+    layer = copy.copy(_LSTM)
+    layer.input_size, layer.hidden_size = inputs, hidden
+    return layer
+
+
+def _rows_added(table, rows, values):
+    rows = jg.broadcast_to(rows.reshape((-1,) + (1,) * (values.ndim - 1)), values.shape)
+    return jg.scatter_add(table, rows, values, axis=0)
+
+
+_LSTM = nn.LSTM(1, 1)
+_BY_AXIS = {
+    "amin": lambda x, axis: x.min(axis=axis),
+    "concat": lambda arrays, axis: jg.concat(arrays, axis=axis),
+    "cumsum": lambda x, axis: jg.cumulative_sum(x, axis=axis),
+    "logsumexp": lambda x, axis: jg.logsumexp(x, axis=axis),
+    "roll": lambda x, shift, axis: jg.roll(x, shift, axis=axis),
+    "stack": lambda arrays, axis: jg.stack(arrays, axis=axis),
+    "unstack": lambda x, axis=0: jg.unstack(x, axis=axis),
+}
 
 
 class Jitgrad(Framework):
@@ -21,7 +53,17 @@ class Jitgrad(Framework):
         **functions_of(jg, ELEMENTWISE),
         **functions_of(F, LAYERS),
         permute=jg.permute_dims,
-        unstack=jg.unstack,
+        **functions_of(jg, (*ARRAYS, "eye", "grad", "scan", "topk", "vmap", "zeros")) | _BY_AXIS,
+        **functions_of(F, ("conv1d", "relu6", "sigmoid")),
+        add_rows=lambda w, name, rows, values: w[name][0].assign(_rows_added(w[name][0], rows, values)),
+        astype=lambda x, name: x.astype(getattr(jg, name)),
+        bincount=lambda x, bins: _rows_added(jg.zeros(bins, dtype=jg.int64), x, jg.ones_like(x, dtype=jg.int64)),
+        concat_channels=lambda images: jg.concat(images, axis=1),
+        lstm=_lstm,
+        normal=Tensor.randn,
+        resize=lambda x, size: F.interpolate(x, size, mode="bilinear"),
+        segment_sum=lambda x, rows, count: _rows_added(jg.zeros((count, *x.shape[1:])), rows, x),
+        upsample=lambda x: F.interpolate(x, scale_factor=2),
         nchw=lambda x: x,
     )
 
@@ -42,7 +84,24 @@ class Jitgrad(Framework):
 
     def eager(self, weights):
         function = self.bind(weights)
-        return lambda *inputs: function(*inputs).realize()
+
+        def call(*inputs):
+            if type(result := function(*inputs)) is tuple or self.case.updates:
+                jg.realize(*result if type(result) is tuple else (result, *parameters_of(weights)))
+                return result
+            return result.realize()
+
+        return call
+
+    def gradient(self, weights):
+        def gradients(*inputs):
+            of_weights, of_inputs = jg.grad(self.objective, (0, 1))(weights, self.free(inputs), inputs)
+            return [*parameters_of(of_weights), *of_inputs]
+
+        return jg.jit(gradients)
+
+    def mode(self):
+        return jg.options(device="cuda") if self.case.device == "cuda" else super().mode()
 
     def compiled(self, weights):
         return jg.jit(self.bind(weights))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-Kind = Literal["compiled", "eager", "training"]
+Kind = Literal["compiled", "eager", "training", "gradient"]
 Layout = Literal["plain", "matrix", "image", "filter"]
 SPREAD = 0.12
 """How far a drawn size may lie from its nominal one: enough to cross tile boundaries, not to change the workload."""
@@ -17,8 +17,12 @@ SPREAD = 0.12
 class Draw:
     """Sizes near nominal ones, fixed by a seed and a workload's name."""
 
-    def __init__(self, seed: int, name: str) -> None:
-        self._random = random.Random(f"{seed} {name}")
+    def __init__(self, seed: int, name: str, scale: float = 1) -> None:
+        self._random, self._scale = random.Random(f"{seed} {name}"), scale
+
+    def job(self, nominal: int, axes: int = 1) -> int:
+        """An odd size that grows with the scale, which so many axes share."""
+        return max(3, round(self.near(nominal) * self._scale ** (1 / axes)) | 1)
 
     def near(self, nominal: int) -> int:
         return self._random.randint(round(nominal * (1 - SPREAD)), round(nominal * (1 + SPREAD)))
@@ -58,7 +62,7 @@ class Values:
     def make(self, generator: np.random.Generator) -> np.ndarray:
         if self.whole:
             return generator.integers(int(self.low), int(self.high), self.shape).astype(self.dtype)
-        values = generator.random(self.shape, np.float32)
+        values = generator.random(self.shape, np.float64 if self.dtype == "float64" else np.float32)
         values *= self.high - self.low
         values += self.low
         return values
@@ -77,6 +81,13 @@ class Case:
     kind: Kind = "compiled"
     has_attention: bool = False
     device: str = "cpu"
+    updates: bool = False
+    """Whether the program writes to its weights, through `xp.add_rows`."""
+    has_gradient: bool = True
+    tolerance: float | None = None
+    """By norm, where answers may differ by more than rounding."""
+    without: tuple[str, ...] = ()
+    """The peers that cannot express it."""
 
     @property
     def is_narrow(self) -> bool:

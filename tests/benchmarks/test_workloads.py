@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.workloads import GROUPS, WORKLOADS, draw_case, select
+from benchmarks.workloads import GROUPS, WORKLOADS, draw_case, rows_on, select
 from benchmarks.workloads.case import Draw, Values
 
 
@@ -14,7 +14,7 @@ def test_sizes_follow_the_seed():
     assert sum(a != b for a, b in zip(sizes(3), sizes(4), strict=True)) > len(WORKLOADS) // 2
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", rows_on("cpu") + rows_on("cuda"))
 def test_every_workload_has_an_odd_size(name):
     for seed in range(20):
         assert any(extent % 2 and extent > 3 for values in draw_case(name, seed).inputs for extent in values.shape)
@@ -43,7 +43,7 @@ def test_operations_and_footprint_of_a_product():
 
 
 def test_selecting_rows_and_groups():
-    assert len(select(list(GROUPS))) == 26 + 9
+    assert len(select(list(GROUPS))) == 26 + 20 + 9
     assert select(["models", "softmax", "encoder"]) == ["softmax", "resnet18", "encoder"]
     with pytest.raises(ValueError, match="no workload or group is called 'sofmax'"):
         select(["sofmax"])
