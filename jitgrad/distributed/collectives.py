@@ -1,4 +1,4 @@
-"""Collectives on tensors, or on tuples, lists and dicts of them. Every rank must call the same ones in the same order."""
+"""Collectives on tensors, or on tuples, lists and dicts of them. All ranks must call the same ones in turn."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def all_gather(x: Any, axis: int = 0) -> Any:
 
 
 def reduce_scatter(x: Any, op: str = "sum", axis: int = 0) -> Any:
-    """This rank's part of `all_reduce(x, op)`, which is cut along `axis` into as many equal parts as there are ranks."""
+    """This rank's part of `all_reduce(x, op)`, which is cut along `axis` into an equal part for each rank."""
     stacks = [apply(_cut, term, pin(axis), world_size()) for term in _reducible("reduce_scatter", x, op)]
     request = Request("all_to_all", world_size(), f"reduce_scatter(op={op!r}, axis={pin(axis)})")
     return _tensors(x, [apply(reduced, stack, op) for stack in communicate(request, stacks)])

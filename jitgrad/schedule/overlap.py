@@ -3,8 +3,6 @@ kernels in between run while its bytes travel."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from jitgrad.ir import UOp
 from jitgrad.schedule.plan import HostCall, Plan, Step, may_fail
 
@@ -12,16 +10,16 @@ from jitgrad.schedule.plan import HostCall, Plan, Step, may_fail
 def overlap_transfers(plan: Plan) -> Plan:
     """None stays under way across a check or a loop, where the call could end and give up its memory."""
     steps: list[Step] = []
-    under_way: dict[UOp, HostCall] = {}
-    """By result, oldest first."""
+    put_off: dict[UOp, HostCall] = {}
+    """By result."""
     reading: dict[UOp, set[UOp]] = {}
     """By source, their results."""
     for step in plan.steps:
-        needed = step.reads.union(step.writes, *(reading.pop(memory, ()) for memory in step.writes))
-        ends_all = may_fail(step) and not isinstance(step, HostCall)
-        due = list(under_way) if ends_all else sorted(needed & under_way.keys(), key=lambda memory: memory.arg.number)
-        steps += (*map(under_way.pop, due), step)
-        if isinstance(step, HostCall) and step.transfer.kind != "agree":
-            under_way[step.result] = replace(step, finishes=True)
+        if isinstance(step, HostCall) and step.finishes:
+            put_off[step.result] = step
             reading.setdefault(step.source, set()).add(step.result)
-    return plan.with_steps([*steps, *under_way.values()])
+            continue
+        needed = step.reads.union(step.writes, *(reading.pop(memory, ()) for memory in step.writes))
+        due = list(put_off) if may_fail(step) and not isinstance(step, HostCall) else needed & put_off.keys()
+        steps += (*map(put_off.pop, sorted(due, key=lambda memory: memory.arg.number)), step)
+    return plan.with_steps([*steps, *put_off.values()])

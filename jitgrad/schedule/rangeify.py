@@ -229,7 +229,8 @@ class Rangeify:
         if node.op is Ops.CHECK:
             yield Check(self.layouts[node.src[1]].memory, node.arg)
         if node.op is Ops.COLLECTIVE:
-            yield HostCall(node.arg, self.layouts[node.src[-1]].memory, self.layouts[node].memory)
+            start = HostCall(node.arg, self.layouts[node.src[-1]].memory, self.layouts[node].memory)
+            yield from (start,) if node.arg.kind == "agree" else (start, replace(start, finishes=True))
         elif node.op is Ops.WHILE:
             yield from self._loop(node)
         elif node.op is Ops.KERNEL:
