@@ -87,8 +87,10 @@ class _Graph:
             return evaluate([self.decompositions[node]], dict(zip(node.src, operands, strict=True)), self.sizes)[0]
         if node.op in (Ops.COMPOSITE, Ops.CHECK, Ops.STORED, Ops.LEAF, Ops.DETACH):
             return operands[0]
-        if node.op is Ops.SINK:
-            return operands
+        if node.op is Ops.COLLECTIVE:
+            raise ValueError("evaluate: a collective needs the other ranks")
+        if node.op in (Ops.SINK, Ops.KERNEL):
+            return operands if node.op is Ops.SINK else node.arg.interpret(operands)
         if node.op is Ops.REDUCE and len(operands) == 2:
             return self._reduce_products(node, np.broadcast_arrays(*operands))
         return operands[0][node.arg] if node.op is Ops.RESULT else compute(node, operands, self.sizes)
