@@ -19,6 +19,7 @@ from jitgrad.ir.tiles import TileKernel
 from jitgrad.ir.uop import sink
 from jitgrad.ir.verify import verify_graph, verify_kernel, verify_tiles
 from jitgrad.ops.control import share_scans
+from jitgrad.ops.custom import Custom
 from jitgrad.ops.neural.convolution import Convolution, WeightGradient
 from jitgrad.ops.neural.winograd import winograd
 from jitgrad.rewrite import Pass, PassManager, PatternMatcher, UPat, graph_rewrite, observing
@@ -27,6 +28,7 @@ from jitgrad.rewrite.fma import fuse_multiply_add
 from jitgrad.rewrite.passes import Tally
 from jitgrad.rewrite.simplify import simplify
 from jitgrad.rewrite.widening import widen_late
+from jitgrad.runtime.recording import phase
 from jitgrad.schedule.algebra import closed_forms
 from jitgrad.schedule.chaining import chain_kernels
 from jitgrad.schedule.fusion import fuse_kernels
@@ -79,6 +81,9 @@ def _fast_convolution(ctx: Job, node: UOp) -> UOp | None:
 
 
 fast_algorithms = PatternMatcher([(UPat(Ops.COMPOSITE, name="node"), _fast_convolution)])
+lowerings = PatternMatcher(
+    [(UPat.composite(Custom).named("node"), lambda ctx, node: node.arg.lower(ctx.target, *node.src), "lower_custom")]
+)
 
 
 def _rangeify(graph: UOp, job: Job) -> Plan:
@@ -180,7 +185,7 @@ PLAN_PASSES = PassManager(
 )
 """These also run on the kernels of each group."""
 
-DECOMPOSE = Pass("decompose", "graph", fast_algorithms + lower_composites, priority=100)
+DECOMPOSE = Pass("decompose", "graph", lowerings + fast_algorithms + lower_composites, priority=100)
 
 FUNCTION_PASSES = PassManager(
     [
@@ -241,6 +246,7 @@ def _searched(job: Job) -> Job:
     return then(search_function(lambda revise: _planned(then(revise)), rig, job.options))
 
 
+@phase("rewriting", "planning")
 def plan_function(job: Job, observe: Observer | None = None) -> Plan:
     with _tallying(job.options):
         return _planned(job, observe)

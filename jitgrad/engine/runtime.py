@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from jitgrad.cpu import groups, routine, sharing
 from jitgrad.cpu.native import are_loaded, compile_procedures, load_procedures
 from jitgrad.engine import store
+from jitgrad.runtime.recording import phase
 from jitgrad.settings import Options
 
 _PARTS = {b"routine": routine.PROCEDURES, b"pool": sharing.PROCEDURES, b"groups": groups.PROCEDURES}
@@ -23,8 +24,10 @@ def loading_runtime(options: Options, helpers: int) -> Iterator[None]:
             if object_code := store.read(key, options):
                 load_procedures(procedures, object_code)
             else:
-                compilations[key] = compile_procedures(procedures, max(helpers - 1, 0))
+                with phase("LLVM"):
+                    compilations[key] = compile_procedures(procedures, max(helpers - 1, 0))
     yield
     for key, compilation in reversed(compilations.items()):  # helpers take them from the front
-        load_procedures(_PARTS[key], object_code := compilation.object_code())
+        with phase("LLVM"):
+            load_procedures(_PARTS[key], object_code := compilation.object_code())
         store.write(key, object_code, options)

@@ -1,65 +1,140 @@
-"""Running a plan one step at a time, to say what each kernel takes. This is what `debug=2` shows."""
+"""Takes a linked program, and runs it with a reading of the device's clock between its steps.
+
+`profile` and `debug=2` both show these times. The kernels, their order and their memory are the program's own.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from itertools import starmap
+from typing import Any, NamedTuple
+from weakref import ref
 
-from jitgrad.engine.link import Linker
-from jitgrad.ir import UOp, dtypes
-from jitgrad.runtime.device import Device
-from jitgrad.runtime.program import Operand
-from jitgrad.schedule.census import bytes_moved, operations
+import numpy as np
+from numpy.typing import NDArray
+
+from jitgrad.engine.devices import device_named
+from jitgrad.engine.pipeline import Job, plan_function
+from jitgrad.errors import LateInterrupt
+from jitgrad.ir import dtypes
+from jitgrad.ir.affine import evaluate
+from jitgrad.ir.uop import Origin
+from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require
+from jitgrad.runtime.recording import phase, users_line
+from jitgrad.schedule.census import census, kernels_of, working_steps
 from jitgrad.schedule.loops import Kind
-from jitgrad.schedule.plan import Check, Group, Kernel, Step
+from jitgrad.schedule.plan import Group, HostCall, Kernel, Plan, Step
 from jitgrad.tile.lower import kernel_name, loop_counts
 
 _COLOURS = {Kind.THREAD: 34, Kind.SERIAL: 37, Kind.REDUCE: 31, Kind.UPCAST: 33, Kind.VECTOR: 32}
 """ANSI blue, white, red, yellow and green."""
 
+# The rows of a run's tallies: the last reading, the time between steps, two laps with nothing in them, and the steps.
+_LAST, _BETWEEN, _EMPTY, _STEPS = 0, 1, (2, 3), 4
+_ROW_BYTES = 16
 
-@dataclass(frozen=True)
-class Stepper:
-    """Takes the arguments of the whole program. Its temporaries lie in one more, so that they last between steps."""
 
-    steps: Sequence[Step]
-    calls: Sequence[Callable[..., None]]
-    arena_bytes: int
-    device: Device
+class Run(NamedTuple):
+    """One call. For each of the stopwatch's steps, its time and how often it ran, which in a loop is not once."""
 
-    @staticmethod
-    def link(steps: Sequence[Step], linker: Linker, places: Mapping[UOp, Operand], arguments: int) -> Stepper:
-        """`steps` are those of the plan that the linker's blueprint was made from."""
-        compiled = linker.blueprint.routine.steps
-        arena = linker.arena(compiled, places)
-        temporaries = {key: Operand(arguments, at) for key, at in arena.offsets.items() if isinstance(key, UOp)}
-        programs = [linker.link([step], {**places, **temporaries}, arguments + 1) for step in compiled]
-        return Stepper(steps, list(map(linker.device.load_program, programs)), arena.size, linker.device)
+    stopwatch: Stopwatch
+    seconds: NDArray[np.float64]
+    counts: NDArray[np.int64]
+    caller: Origin
 
-    def seconds(self, *arguments: Any) -> list[float]:
-        """Each step is done before the next is given, so a failed check ends the call on any device."""
-        arena = self.device.storage(dtypes.uint8, (self.arena_bytes,))
-        return [self.device.seconds([partial(call, *arguments, arena.address)], 1)[0] for call in self.calls]
+
+class Stopwatch:
+    """Is called as the program is. Until then it does no work, and it does not keep the plan alive."""
+
+    def __init__(self, program: Program, job: Job, plan: Plan | None, sizes: Mapping[str, int], prepares: bool) -> None:
+        self.program, self.job, self.sizes, self.prepares = program, job, sizes, prepares
+        self.device = device_named(job.target.device)
+        self._plan = plan and ref(plan)
+
+    @cached_property
+    def linked(self) -> list[Any]:
+        """The steps that are timed."""
+        return [step for step in self.program.steps if not isinstance(step, Jump | Require)]
+
+    def steps(self, replan: Callable[[Job], Plan] = plan_function) -> list[Step]:
+        """What those were made from. Code from the disk cache has no plan, and eager code's has no source lines."""
+        plan = self._plan and self._plan()
+        if plan is None or not any(kernel.origins for kernel in plan.kernels()):
+            plan = replan(self.job)
+        return list(working_steps(plan.preparation if self.prepares else plan.steps))
+
+    @cached_property
+    def _call(self) -> Callable[..., None]:
+        with phase("profiling"):
+            return self.device.load_program(_with_laps(self.program, self.device.lap_kernel()))
 
     def __call__(self, *arguments: Any) -> None:
-        for step, seconds in zip(self.steps, self.seconds(*arguments), strict=True):
-            if not isinstance(step, Check):
-                print(describe(step, seconds, sys.stderr.isatty()), file=sys.stderr)
+        self.run(*arguments)
+
+    def run(self, *arguments: Any) -> Run:
+        """Returns once the device is done."""
+        call, done = self._call, list[None]()
+        self.device.synchronize()  # an earlier call's IndexError must not pass for this one's
+        tallies = self.device.storage.from_numpy(np.zeros((_STEPS + len(self.linked), 2), np.int64), dtypes.int64)
+        try:
+            with phase("running") as span:
+                done += starmap(call, [(*arguments, tallies.address)])  # one step, which Ctrl-C cannot break into
+                rows = tallies.view()
+            counts, lap = rows[_STEPS:, 1].copy(), rows[_EMPTY, 0].min()
+            run = span.result = Run(self, np.maximum(rows[_STEPS:, 0] - lap * counts, 0) / 1e9, counts, users_line())
+            return run
+        except KeyboardInterrupt:
+            if done:
+                raise LateInterrupt from None
+            raise
+
+    @cached_property
+    def _labels(self) -> list[tuple[str, int, int]]:
+        labels = []
+        for step in self.steps():
+            padding = " " * (40 - len(step_name(step, self.sizes)))
+            labels.append((step_name(step, self.sizes, sys.stderr.isatty()) + padding, *census(step, self.sizes)))
+        return labels
+
+    def report(self, *arguments: Any) -> None:
+        """Run, and print a line for each step."""
+        labels, (_, times, counts, _) = self._labels, self.run(*arguments)
+        for (name, *amounts), seconds, count in zip(labels, times, counts, strict=True):
+            rates = (count * amount / max(seconds, 1e-9) / 1e9 for amount in amounts)
+            line = "{}{:10.1f} us {:8.1f} GFLOP/s {:7.1f} GB/s".format(name, seconds * 1e6, *rates)
+            print(line + f" in {count} turns" * (int(count) != 1), file=sys.stderr)
 
 
-def describe(step: Step, seconds: float, coloured: bool = False) -> str:
-    """One line: the kernel's name, with its loops coloured by kind, and its time and rates."""
-    if not isinstance(step, (Kernel, Group)):
-        return f"{'while_loop':<40}{seconds * 1e6:10.1f} us"
-    kernels, blocks = (step.kernels, step.blocks) if isinstance(step, Group) else ((step,), 1)
-    plain, name = (f"{blocks} x " * (blocks > 1) + " + ".join(_name(k, c) for k in kernels) for c in (False, coloured))
-    buffers = step.reads | step.writes
-    amounts = sum(map(operations, kernels)), sum(bytes_moved(kernel, buffers) for kernel in kernels)
-    rates = (blocks * amount / max(seconds, 1e-9) / 1e9 for amount in amounts)
-    return "{}{}{:10.1f} us {:8.1f} GFLOP/s {:7.1f} GB/s".format(name, " " * (40 - len(plain)), seconds * 1e6, *rates)
+def _with_laps(program: Program, kernel: Any) -> Program:
+    """It takes the tallies as one more argument."""
+
+    def lap(row: int) -> Launch:
+        return Launch(kernel, tuple(Operand(program.arguments, each * _ROW_BYTES) for each in (_LAST, row)), 1)
+
+    steps: list[Any] = []
+    places, row, follows_lap = [], _STEPS, False
+    for step in program.steps:
+        places.append(len(steps))
+        if isinstance(step, Jump | Require):
+            steps.append(step)
+            follows_lap = False
+        else:
+            steps += [lap(_BETWEEN)] * (not follows_lap) + [step, lap(row)]
+            row, follows_lap = row + 1, True
+    places.append(len(steps))
+    steps = [replace(step, to=places[step.to]) if isinstance(step, Jump) else step for step in steps]
+    return replace(program, steps=(*steps, *map(lap, (_BETWEEN, *_EMPTY))), arguments=program.arguments + 1)
+
+
+def step_name(step: Step, sizes: Mapping[str, int], coloured: bool = False) -> str:
+    """A kernel's name, with its loops coloured by kind if asked; a group's is `blocks x first + second`."""
+    if isinstance(step, HostCall):
+        return step.name
+    names = " + ".join(_name(kernel, coloured) for kernel in kernels_of(step))
+    return f"{evaluate(step.blocks, sizes)} x {names}" if isinstance(step, Group) else names
 
 
 def _name(kernel: Kernel, coloured: bool) -> str:

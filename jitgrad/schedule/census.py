@@ -1,31 +1,71 @@
-"""How much a kernel computes and moves, at the likely value of any run-time size."""
+"""How much a step of a plan computes and moves, given the run-time sizes."""
 
 from __future__ import annotations
 
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
 from jitgrad.ir import Ops, UOp
+from jitgrad.ir.affine import evaluate, node_of, substitute
 from jitgrad.ir.opcodes import ELEMENTWISE
-from jitgrad.schedule.plan import Kernel
-from jitgrad.schedule.ranges import estimate, points
+from jitgrad.ir.payloads import Index
+from jitgrad.schedule.plan import BLOCK, Check, Group, Handwritten, Kernel, Repeat, Step, varies_by_block
+from jitgrad.schedule.ranges import estimate, extent_of, nodes_of
 
 _FREE = (Ops.CAST, Ops.BITCAST)
 
 
-def operations(kernel: Kernel) -> int:
+class Census(NamedTuple):
+    flops: int
     """Floating-point operations. A multiply-add counts two, and a maths function one."""
-    total = 0
+    bytes: int
+    """An element counts once if it is read, and once if it is written. What a group keeps in scratch does not."""
+
+
+def working_steps(steps: Iterable[Step]) -> Iterator[Step]:
+    """The steps that take time, in the order in which they are linked: a loop gives way to its own, and checks go."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            yield from working_steps((*step.condition.steps, *step.body.steps))
+        elif not isinstance(step, Check):
+            yield step
+
+
+def kernels_of(step: Step) -> tuple[Kernel, ...]:
+    return step.kernels if isinstance(step, Group) else (step,) if isinstance(step, Kernel) else ()
+
+
+def census(step: Step, sizes: Mapping[str, int]) -> Census:
+    if isinstance(step, Handwritten):
+        (launch,) = step.body.src
+        return Census(launch.arg.operations, sum(memory.arg.size * memory.dtype.itemsize for memory in launch.src))
+    blocks = evaluate(step.blocks, sizes) if isinstance(step, Group) else 1
+    flops, visits = 0, Counter[tuple[Ops, UOp]]()
+    for kernel in kernels_of(step):
+        axes, known = nodes_of(kernel.body, Ops.RANGE), {**sizes, **{size.arg.name: n for size, n in kernel.given}}
+        uneven = any(map(varies_by_block, axes))
+        for block, times in ((block, 1) for block in range(blocks)) if uneven else [(0, blocks)]:
+            extents = {axis: _value(extent_of(axis), known | {BLOCK: block}) for axis in axes}
+            flops += times * sum(count * math.prod(map(extents.__getitem__, over)) for count, over in _sums(kernel))
+            for access in (*kernel.loads, *kernel.body.src):
+                visits[access.op, access.src[0]] += times * math.prod(extents[axis] for axis in access.src[1].ranges)
+    outside = step.reads | step.writes
+    moved = ((min(count, _value(memory.arg.size, sizes)), memory) for (_, memory), count in visits.items())
+    return Census(flops, sum(count * memory.dtype.itemsize for count, memory in moved if memory in outside))
+
+
+def _sums(kernel: Kernel) -> Iterator[tuple[int, frozenset[UOp]]]:
+    """The operations that each node of floating-point arithmetic counts for, and the ranges that it is done over."""
     for node in kernel.nodes:
-        if node.dtype.is_float and node.op in (Ops.FOLD, Ops.SCAN):
-            total += points(node.ranges.union(node.src[1:]))
+        if node.op in (Ops.FOLD, Ops.SCAN) and node.src[0].dtype.is_float:
+            yield 1, node.ranges.union(node.src[1:])
         elif node.dtype.is_float and node.op in ELEMENTWISE and node.op not in _FREE:
-            total += points(node.ranges) * (2 if node.op is Ops.FMA else 1)
-    return total
+            yield 2 if node.op is Ops.FMA else 1, node.ranges
 
 
-def bytes_moved(kernel: Kernel, buffers: frozenset[UOp]) -> int:
-    """Each element of these buffers that is read counts once, and each that is written."""
-    total = 0
-    for accesses in (kernel.loads, kernel.body.src):
-        for memory in {access.src[0] for access in accesses} & buffers:
-            visits = sum(points(access.src[1].ranges) for access in accesses if access.src[0] is memory)
-            total += min(visits, estimate(memory.arg.size)) * memory.dtype.itemsize
-    return total
+def _value(extent: Index, sizes: Mapping[str, int]) -> int:
+    """An extent that depends on another range counts as its greatest."""
+    known = {node: sizes[node.arg.name] for node in nodes_of(node_of(extent), Ops.SIZE) if node.arg.name in sizes}
+    return estimate(substitute(extent, known))

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from collections.abc import Callable, Sequence
 from inspect import CO_VARARGS
 from typing import TYPE_CHECKING, Any, overload
+from weakref import WeakSet
 
 import numpy as np
 
 from jitgrad import ops
 from jitgrad.ir import DType, UOp, dtypes
-from jitgrad.ir.uop import Origin
+from jitgrad.runtime.recording import logs, users_line
 from jitgrad.settings import current_options
 from jitgrad.tensor.conversion import term_of
 from jitgrad.tensor.eager import PENDING_LIMIT, limit_pending
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 Converter = Callable[[Any], Any]
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_operations: WeakSet[_Operation] = WeakSet()
 _SHORTCUTS = 512  # for one function; a large model calls it on a few hundred kinds of operands
 _SIMPLE = {float, int, bool, type(None), type(...), DType}
 _ABSENT: Any = object()
@@ -156,14 +156,15 @@ class _Operation:
         self.function, self.signature, self.any_number = function, _Signature(function), any_number
         self.shortcuts: dict[tuple[Any, ...] | None, tuple[Kind, Step]] = {}
         """The eager calls seen so far that have one or two arguments, each a tensor or a simple value."""
+        _operations.add(self)
 
     def call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], key: tuple[Any, ...] | None, given: tuple[Term, ...]
     ) -> Any:
         """`key` is the call's among the shortcuts, if it can have one, and `given` are the terms of its tensors."""
         scope, options = current_mode().scope, current_options()
-        # Finding the line would double the time of an eager operation, where only these options show it.
-        origin = _users_line() if scope or options.debug or options.verify else None
+        # Finding the line would double the time of an eager operation, where only these options and a profile show it.
+        origin = users_line() if scope or logs or options.debug or options.verify else None
         family, number = self._family(args, key)
         if family and (known := self.shortcuts.get(family)):
             step = Step(known[1].template, (UOp.const(given[0].kind.dtype, number),))
@@ -198,11 +199,10 @@ def _settled(term: Term) -> Term:
     return term if term.kind.device else settle(term, free_device())
 
 
-def _users_line() -> Origin:
-    frame = sys._getframe(2)
-    while (file := frame.f_code.co_filename).startswith(_PACKAGE) and frame.f_back is not None:
-        frame = frame.f_back
-    return Origin(file, frame.f_lineno)
+def forget_shortcuts() -> None:
+    """Make every operation take the way that finds the user's line, for as long as anything is recording."""
+    for operation in list(_operations):
+        operation.shortcuts.clear()
 
 
 @overload

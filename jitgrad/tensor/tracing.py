@@ -17,6 +17,7 @@ import numpy as np
 from jitgrad.errors import TracingError
 from jitgrad.ir import dtypes
 from jitgrad.ir.payloads import Function
+from jitgrad.runtime.recording import phase
 from jitgrad.settings import Options, current_options
 from jitgrad.settings import options as changed_options
 from jitgrad.tensor.capture.axes import DynamicAxes, Sizes
@@ -72,7 +73,8 @@ class _Cache:
             with self.locks.setdefault(os.getpid(), threading.RLock()):
                 if tried.issuperset(self.entries):  # or else another thread has traced meanwhile
                     try:
-                        entry = self.trace(args, kwargs)
+                        with phase("tracing", _name(self.function)):
+                            entry = self.trace(args, kwargs)
                     except GradientLeavesTrace:
                         return self.inline(args, kwargs)
                     self.put_first(entry)
