@@ -20,7 +20,7 @@ LAYERS = [
     {"engine"},
     {"tensor"},
     {"nn", "files", "random", "einops_backend"},
-    {"optim", "onnx", "distributed", "kernel", "explore"},
+    {"optim", "onnx", "distributed", "kernel", "extend", "explore"},
     {"__init__"},
 ]
 DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from jitgrad.autodiff.collectives import batch_collective
 from jitgrad.autodiff.composites import composite_rules
@@ -29,6 +30,7 @@ from jitgrad.ops.control import (
     params_like,
     repeat,
 )
+from jitgrad.ops.custom import Custom
 from jitgrad.ops.neural.convolution import Convolution, TransposedConvolution
 from jitgrad.ops.ordering import Order
 from jitgrad.rewrite import graph_rewrite
@@ -232,6 +234,22 @@ def _checkpoint(node: UOp, sources: list[UOp], size: Index) -> UOp:
     return sink(call(Checkpoint((), _function(node.arg.function, sources, size)), sources))
 
 
+def _custom(node: UOp, sources: list[UOp], size: Index) -> UOp:
+    """The same operation over the whole batch, so that its lowerings and its gradient stay in force."""
+    old = node.arg
+
+    def whole(function: Function, params: Sequence[UOp]) -> list[UOp]:
+        return [batched(x, like, size) for x, like in zip(batch(function, params, size), function.results, strict=True)]
+
+    def backward(params: Sequence[UOp]) -> list[UOp]:
+        shares = zip(whole(old.gradient, params), sources, strict=False)
+        return [nodes.sum_to(share, source.shape) for share, source in shares]
+
+    function, *lowerings = (function_of(partial(whole, each), sources) for each in (old.function, *old.lowerings))
+    gradient = old.gradient and function_of(backward, [*sources, *function.results * 2])
+    return sink(call(replace(old, function=function, gradient=gradient, lowerings=tuple(lowerings)), sources))
+
+
 batching_rules: dict[Ops | type, Rule] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys((Ops.DETACH, Ops.STORED), lambda node, sources, size: node.replace(src=sources)),
@@ -259,6 +277,7 @@ batching_rules: dict[Ops | type, Rule] = {
     Scan: _scan,
     Branch: _branch,
     Checkpoint: _checkpoint,
+    Custom: _custom,
     Collective: batch_collective,
 }
 """By the class of a node's payload, or else by its operation. Any other node runs once for each member, in a scan."""

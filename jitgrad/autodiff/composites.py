@@ -24,18 +24,8 @@ _MOST_WEIGHTS_KEPT = 256 * 256  # for each head of attention: up to here, they t
 _LEAST_VARIANCE = 1e-12  # where PyTorch holds `p * (1 - p)` in the gradient of binary cross-entropy
 
 
-class _AnyOf:
-    """Equal to each payload of one class."""
-
-    def __init__(self, kind: type[Composite]) -> None:
-        self.kind = kind
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is self.kind
-
-
 def _composite(kind: type[Composite]) -> UPat:
-    return UPat(Ops.COMPOSITE, arg=_AnyOf(kind), name="y")
+    return UPat.composite(kind).named("y")
 
 
 def _contraction(ctx: UOp, y: UOp) -> Gradients:

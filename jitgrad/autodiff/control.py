@@ -13,6 +13,7 @@ from jitgrad.ir.uop import toposort
 from jitgrad.ops import nodes
 from jitgrad.ops.collectives import Collective
 from jitgrad.ops.control import Branch, Checkpoint, Scan, call, function_of, inline, is_stacked, zeros
+from jitgrad.ops.custom import Custom
 
 Pullback = Callable[[Function, Sequence[int], Sequence[int]], Function]
 """Takes a function, the numbers of some results, and those of some parameters. Gives the function that takes the same
@@ -73,6 +74,19 @@ def _mapped(node: UOp, seeds: Mapping[int, UOp], wanted: Sequence[int], pullback
     ]
 
 
+def _custom(node: UOp, seeds: Mapping[int, UOp], wanted: Sequence[int], pullback: Pullback) -> list[UOp]:
+    """The user's gradient covers the arguments. Whatever else the operation reads has the decomposition's."""
+    found: dict[int, UOp] = {}
+    if node.arg.gradient is not None:
+        results = call(node.arg, node.src)
+        given = [seeds.get(number) or zeros(result) for number, result in enumerate(results)]
+        found.update(enumerate(inline(node.arg.gradient, [*node.src, *given, *results])))
+    if rest := [number for number in wanted if number not in found]:
+        shares = inline(pullback(node.arg.function, list(seeds), rest), [*node.src, *seeds.values()])
+        found.update(zip(rest, shares, strict=True))
+    return [found[number] for number in wanted]
+
+
 def _loop(node: UOp, seeds: Mapping[int, UOp], wanted: Sequence[int], pullback: Pullback) -> list[UOp]:
     raise NotImplementedError(
         "gradient: cannot differentiate through while_loop, which keeps no record of its steps; "
@@ -85,6 +99,7 @@ control_rules: dict[type, Rule] = {
     Branch: _branch,
     Checkpoint: _checkpoint,
     Mapped: _mapped,
+    Custom: _custom,
     Collective: collective_gradient,
     WhileLoop: _loop,
 }

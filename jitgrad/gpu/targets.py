@@ -8,7 +8,7 @@ from jitgrad.ir.target import Target
 
 OLDEST_CAPABILITY = 75
 # Any later card runs the PTX of an earlier capability. The exception is sm_90a, which is for Hopper alone.
-_INSTRUCTION_SETS = (75, 80, 86, 89, 90)
+INSTRUCTION_SETS = (75, 80, 86, 89, 90)
 _PTX_VERSION = "ptx80"  # the first with sm_90a; it needs a driver for CUDA 12.0
 _RESERVED_SHARED_BYTES = 1024  # for each block, from sm_80
 _RESIDENT_BLOCKS = {75: 16, 80: 32, 86: 16, 89: 24, 90: 32}
@@ -28,7 +28,7 @@ class Card:
 
 
 def target_of(card: Card) -> Target:
-    capability = max(each for each in _INSTRUCTION_SETS if each <= card.capability)
+    capability = max(each for each in INSTRUCTION_SETS if each <= card.capability)
     name, cpu = (f"sm_{each}" + "a" * (card.capability == 90) for each in (card.capability, capability))
     shared_bytes = card.shared_bytes_per_multiprocessor
     return Target(

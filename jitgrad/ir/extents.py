@@ -37,6 +37,8 @@ def with_extents(function: Function, change: Change, make: Make) -> Function:
         for field in fields(arg) if node.op in (Ops.COMPOSITE, Ops.WHILE) else ():
             if isinstance(inner := getattr(arg, field.name), Function):
                 arg = replace(arg, **{field.name: with_extents(inner, change, make)})
+            elif isinstance(inner, tuple) and inner and isinstance(inner[0], Function):
+                arg = replace(arg, **{field.name: tuple(with_extents(each, change, make) for each in inner)})
         made[node] = make(node, [made[source] for source in node.src], arg)
     return Function(tuple(map(made.__getitem__, function.params)), tuple(map(made.__getitem__, function.results)))
 

@@ -4,6 +4,17 @@ from jitgrad.rewrite.graph import graph_rewrite
 from jitgrad.rewrite.matcher import PatternMatcher, Rule
 from jitgrad.rewrite.observing import Observer, PassRun, observing
 from jitgrad.rewrite.passes import Pass, PassManager
-from jitgrad.rewrite.pattern import UPat
+from jitgrad.rewrite.pattern import UPat, Where
 
-__all__ = ["Observer", "Pass", "PassManager", "PassRun", "PatternMatcher", "Rule", "UPat", "graph_rewrite", "observing"]
+__all__ = [
+    "Observer",
+    "Pass",
+    "PassManager",
+    "PassRun",
+    "PatternMatcher",
+    "Rule",
+    "UPat",
+    "Where",
+    "graph_rewrite",
+    "observing",
+]

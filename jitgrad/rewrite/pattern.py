@@ -6,11 +6,13 @@ import itertools
 import keyword
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
+from types import EllipsisType
 from typing import Any, TypeAlias, TypeVar
 
 from jitgrad.ir.dtypes import DType, Scalar
 from jitgrad.ir.opcodes import COMMUTATIVE, Ops
 from jitgrad.ir.operators import Operators
+from jitgrad.ir.payloads import Composite
 from jitgrad.ir.uop import UOp
 
 Attempt: TypeAlias = Callable[[UOp, Any], Any]
@@ -26,28 +28,41 @@ class Captures(dict[str, UOp]):
         return True
 
 
+class Where:
+    """As a pattern's `arg`, it equals each payload that passes a test."""
+
+    def __init__(self, test: Callable[[Any], bool]) -> None:
+        self.test = test
+
+    def __eq__(self, payload: object) -> bool:
+        return self.test(payload)
+
+
 class UPat(Operators):
     """Matches a node whose fields agree with those given here. A field left as None agrees with anything.
 
     `op` and `dtype` take one value or several. A tuple `src` matches in order, and a list in any order. `arg` compares
-    with `==`, under which `0.0`, `-0.0` and `False` are one value. A name used twice demands the same node.
+    with `==`, under which `0.0`, `-0.0` and `False` are one value. A name used twice demands the same node. A tuple
+    that ends in `...` allows more sources.
     """
 
     def __init__(
         self,
         op: Ops | Collection[Ops] | None = None,
         dtype: DTypes = None,
-        src: tuple[UPat, ...] | list[UPat] | None = None,
+        src: tuple[UPat | EllipsisType, ...] | list[UPat] | None = None,
         arg: Any = None,
         name: str | None = None,
     ) -> None:
+        self.more_sources = isinstance(src, tuple) and src[-1:] == (...,)
+        src = src[:-1] if src and self.more_sources else src
         if src is not None and not (isinstance(src, tuple | list) and all(isinstance(each, UPat) for each in src)):
             raise TypeError(f"UPat: src must be a tuple or a list of patterns, not {src!r}")
         if name is not None and (not str(name).isidentifier() or keyword.iskeyword(name) or name == "ctx"):
             raise ValueError(f"UPat: a name must be an identifier other than 'ctx', not {name!r}")
         self.op = _choices("op", op, Ops)
         self.dtype = _choices("dtype", dtype, DType)
-        self.src = src
+        self.src: tuple[UPat, ...] | list[UPat] | None = src  # type: ignore[assignment]
         self.arg = arg
         self.name = name
 
@@ -65,9 +80,21 @@ class UPat(Operators):
         """A constant."""
         return UPat(Ops.CONST, dtype, arg=arg, name=name)
 
+    @staticmethod
+    def composite(kind: str | type[Composite], *sources: UPat) -> UPat:
+        """A composite of the kind that a graph prints it as, such as "Gelu". With `sources`, it has just those."""
+        if isinstance(kind, str):
+            kinds: list[type] = [Composite]
+            for each in kinds:
+                kinds += each.__subclasses__()
+            if kind not in (names := sorted({each.__name__ for each in kinds[1:]})):
+                raise ValueError(f"UPat.composite: there is no composite {kind!r}; there are {', '.join(names)}")
+        of_kind = Where(lambda payload: type(payload) is kind or type(payload).__name__ == kind)
+        return UPat(Ops.COMPOSITE, src=sources or None, arg=of_kind)
+
     def named(self, name: str) -> UPat:
         """This pattern, capturing its node as `name`."""
-        return UPat(self.op, self.dtype, self.src, self.arg, name)
+        return UPat(self.op, self.dtype, (*(self.src or ()), ...) if self.more_sources else self.src, self.arg, name)
 
     def apply(self, op: Ops, *operands: UPat | Scalar) -> UPat:
         src = [UPat.cvar(arg=each) if isinstance(each, int | float) else each for each in operands]
@@ -128,7 +155,7 @@ def _tests(placement: _Placement, constant: Callable[[Any], str]) -> tuple[list[
         if pattern.arg is not None:
             tests.append(f"{node}.arg == {constant(pattern.arg)}")
         if pattern.src is not None:
-            tests.append(f"len({node}.src) == {len(pattern.src)}")
+            tests.append(f"len({node}.src) {'>=' if pattern.more_sources else '=='} {len(pattern.src)}")
         if pattern.name is not None and captures.setdefault(pattern.name, node) != node:
             tests.append(f"{node} is {captures[pattern.name]}")
     return tests, captures

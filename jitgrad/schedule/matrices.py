@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import TRUE, coefficient_of, divide, index_of, node_of, ranges_of, terms_of, upper
+from jitgrad.ir.affine import TRUE, coefficient_of, index_of, node_of, ranges_of, terms_of, upper
 from jitgrad.ir.instructions import CHUNK_BYTES
 from jitgrad.ir.payloads import Index, TensorMap
-from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
 from jitgrad.schedule.contraction import Contraction, main_load
 from jitgrad.schedule.loops import Copies, Dots
 from jitgrad.schedule.ranges import extent_of, new_range, reindex, stride_of
-from jitgrad.schedule.reshaping import unused_numbers
+from jitgrad.schedule.reshaping import fuse_ranges
 
 AMPERE = 80
 """The capability that brought asynchronous copies, and the tensor cores' instruction for bfloat16."""
@@ -46,7 +45,7 @@ class Matrices:
         right = found.operand_along(column)
         fused = []
         for role in (found.own_axes(found.other(right)), found.own_axes(right), found.reduced):
-            body, axis = _fuse(body, [axis for axis in order if axis in role])
+            body, axis = fuse_ranges(body, [axis for axis in order if axis in role])
             fused.append(axis)
         stored = body.src[0].bound_ranges
         found = Contraction.find(body, stored)
@@ -57,17 +56,6 @@ class Matrices:
     def operands(self) -> tuple[UOp, UOp]:
         """The left one varies along the rows, and the right one along the columns."""
         return self.contraction.operand_along(self.rows), self.contraction.operand_along(self.columns)
-
-
-def _fuse(body: UOp, axes: Sequence[UOp]) -> tuple[UOp, UOp]:
-    if len(axes) == 1:
-        return body, axes[0]
-    fused = new_range(next(unused_numbers(body)), element_count(tuple(map(extent_of, axes))))
-    rest, values = index_of(fused), {}
-    for axis in reversed(axes):
-        rest, digit = (0, rest) if axis is axes[0] else divide(rest, extent_of(axis))
-        values[axis] = node_of(digit)
-    return reindex(body, values, dict.fromkeys(axes, ()) | {axes[0]: (fused,)}), fused
 
 
 def narrowed(operand: UOp) -> UOp:

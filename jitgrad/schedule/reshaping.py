@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import coefficient_of, divide, index_of, node_of, terms_of
+from jitgrad.ir.shapes import element_count
 from jitgrad.schedule.ranges import extent_of, new_range, nodes_of, reindex
 
 
@@ -22,11 +23,23 @@ def simplify_ranges(body: UOp) -> UOp:
     return body
 
 
+def fuse_ranges(body: UOp, axes: Sequence[UOp]) -> tuple[UOp, UOp]:
+    """The body with one range in place of several, which are given outermost first, and that range."""
+    if len(axes) == 1:
+        return body, axes[0]
+    fused = new_range(next(unused_numbers(body)), element_count(tuple(map(extent_of, axes))))
+    rest, values = index_of(fused), {}
+    for axis in reversed(axes):
+        rest, digit = (0, rest) if axis is axes[0] else divide(rest, extent_of(axis))
+        values[axis] = node_of(digit)
+    return reindex(body, values, dict.fromkeys(axes, ()) | {axes[0]: (fused,)}), fused
+
+
 def unused_numbers(*bodies: UOp) -> Iterator[int]:
     return itertools.count(1 + max((axis.arg for body in bodies for axis in nodes_of(body, Ops.RANGE)), default=-1))
 
 
-def _fixed_ranges(nodes: list[UOp]) -> set[UOp]:
+def fixed_ranges(nodes: list[UOp]) -> set[UOp]:
     """The ranges whose order matters, and those that share in another's extent."""
     fixed: set[UOp] = set()
     for node in nodes:
@@ -45,7 +58,7 @@ def _split_once(body: UOp) -> UOp | None:
         if node.op not in (Ops.IDIV, Ops.IMOD):
             continue
         for product, coefficient in terms_of(index_of(node.src[0])).items():
-            if len(product) != 1 or (axis := product[0]).op is not Ops.RANGE or axis in _fixed_ranges(nodes):
+            if len(product) != 1 or (axis := product[0]).op is not Ops.RANGE or axis in fixed_ranges(nodes):
                 continue
             inner, misfit = divide(index_of(node.src[1]), abs(coefficient))
             outer, left_over = divide(extent_of(axis), inner)
@@ -62,7 +75,7 @@ def _merge_once(body: UOp) -> UOp | None:
     if all(len(axes) < 2 for axes in binders):
         return None
     sums = [index_of(node) for node in nodes if node.op is Ops.AFFINE]
-    apart = _fixed_ranges(nodes)
+    apart = fixed_ranges(nodes)
     # A range that is used alone cannot be told apart from its neighbour afterwards.
     apart.update(*(node.src[: -len(node.bound_ranges) or None] for node in nodes if node.op is not Ops.AFFINE))
     for outer, inner in dict.fromkeys(pair for axes in binders for pair in itertools.permutations(axes, 2)):

@@ -24,6 +24,7 @@ from jitgrad.tensor.scopes import BOUNDARY, Draws, Scope, View
 from jitgrad.tensor.templates import MARK
 from jitgrad.tensor.terms import Role, Step, Term, marked, stand_in, unmarked
 from jitgrad.tensor.turns import run_together, turn
+from jitgrad.tensor.watching import before_gradients
 
 _variation_of = lru_cache(maxsize=256)(lambda _structure: Variation())
 
@@ -116,7 +117,7 @@ class Body:
             scalars[number] = param.cast(scalar.dtype)
         inputs = {graph.places[term]: param for term, param in zip(read, params, strict=False) if term in graph.places}
         nodes = graph.nodes(inputs, scalars, tracking=True)
-        values = without_leaves(sink(nodes[graph.places[term]] for term in results)).src
+        values = before_gradients(without_leaves(sink(nodes[graph.places[term]] for term in results))).src
         return Closed(Function(params, values), sources, operands)
 
     def finish(

@@ -10,6 +10,8 @@ import numpy as np
 
 from jitgrad import autodiff, ops
 from jitgrad.errors import TracingError
+from jitgrad.ir.uop import sink
+from jitgrad.settings import current_options
 from jitgrad.tensor.conversion import placed, term_of
 from jitgrad.tensor.eager import realize
 from jitgrad.tensor.graphs import Graph
@@ -23,6 +25,7 @@ from jitgrad.tensor.templates import MARK
 from jitgrad.tensor.terms import SAME, Leaf, Role, Step, Term, detached, kind_of, marked
 from jitgrad.tensor.trees import leaves, map_leaves, with_leaves
 from jitgrad.tensor.turns import ends_of_collectives, pass_turn_after
+from jitgrad.tensor.watching import before_gradients, revised_passes
 
 if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor
@@ -44,11 +47,14 @@ def _gradients(graph: Graph, seed: Term | None, points: Sequence[Term]) -> dict[
     places, mode = graph.places, current_mode()
     wanted = tuple(places[point] for point in points if point in places)
     seed_place = None if seed is None else places[seed]
-    key = graph.structure, tuple(graph.scalars), wanted, seed_place, mode.recording
+    options = current_options()
+    passes = options.passes and (revised_passes(options.passes), options.optimize)
+    key = graph.structure, tuple(graph.scalars), wanted, seed_place, mode.recording, passes
     if mode.scope or (known := _known.get(key)) is None:  # a trace builds them afresh, with the lines of its own code
         nodes = graph.nodes(params := graph.params(), tracking=True)
         first = ops.ones_like(nodes[0]) if seed_place is None else nodes[seed_place]
-        found = zip(wanted, autodiff.gradients(nodes[:1], [first], [nodes[place] for place in wanted]), strict=True)
+        root, *ends = before_gradients(sink(nodes[place] for place in (0, *wanted))).src
+        found = zip(wanted, autodiff.gradients([root], [first], ends), strict=True)
         parts = {place: part for place, part in found if part is not None}
         # Each term that the gradients read is an operand, so a value that is there already is not computed again.
         operands = {nodes[place]: place for place in reversed(graph.layout.order)}

@@ -12,9 +12,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from jitgrad.engine.selection import run_checked
+from jitgrad.ir import UOp
 from jitgrad.rewrite import PassManager, PatternMatcher
 from jitgrad.rewrite.passes import passes_in
-from jitgrad.settings import Options
+from jitgrad.settings import Options, current_options
 from jitgrad.tensor.capture.state import Holder, State, holds
 from jitgrad.tensor.scalars import same
 
@@ -92,3 +94,13 @@ def running_passes(options: Options) -> Iterator[None]:
     finally:
         for watch in filter(_Watch.has_changed, watches):
             watch.remember()
+
+
+def before_gradients(graph: UOp) -> UOp:
+    """A SINK, after those of the current passes that gradients are to see."""
+    options = current_options()
+    if passes := [step for step in passes_in(options.passes) if step.before_gradients]:
+        with running_passes(options):
+            chosen = (step for step in passes if step.optimize <= options.optimize)
+            graph = PassManager(replace(step, run=partial(run_checked, step)) for step in chosen).run(graph)
+    return graph
