@@ -18,6 +18,7 @@ from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.ir.uop import sink
 from jitgrad.ir.verify import verify_graph, verify_kernel, verify_tiles
+from jitgrad.ops.collectives import order_collectives
 from jitgrad.ops.control import share_scans
 from jitgrad.ops.custom import Custom
 from jitgrad.ops.neural.convolution import Convolution, WeightGradient
@@ -36,6 +37,7 @@ from jitgrad.schedule.grouping import group_kernels
 from jitgrad.schedule.inplace import drop_copies, update_in_place
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.ordered import block_ordered
+from jitgrad.schedule.overlap import overlap_transfers
 from jitgrad.schedule.packing import constant_buffers, prepare_constants, stage_ahead
 from jitgrad.schedule.plan import Kernel, Plan
 from jitgrad.schedule.rangeify import Updates, rangeify
@@ -180,7 +182,8 @@ PLAN_PASSES = PassManager(
         Pass("choose schedules", "schedule", _choose_schedules(may_pack=True)),
         Pass("revise schedules", "schedule", lambda plan, job: job.revise(plan, job.target) if job.revise else plan),
     )
-    + list(STAGING_PASSES.passes),
+    + list(STAGING_PASSES.passes)
+    + _at(math.inf, Pass("overlap transfers", "schedule", lambda plan, job: overlap_transfers(plan), optimize=1)),
     _VERIFIERS,
 )
 """These also run on the kernels of each group."""
@@ -191,6 +194,7 @@ FUNCTION_PASSES = PassManager(
     [
         Pass("share scans", "graph", lambda graph, job: share_scans(graph), priority=100, optimize=1),
         DECOMPOSE,
+        Pass("order collectives", "graph", lambda graph, job: order_collectives(graph), priority=100),
         Pass("simplify", "graph", simplify, priority=200, optimize=1),
         Pass("widen late", "graph", widen_late, priority=300, optimize=1, targets=("cuda",)),
         Pass("fuse multiply-adds", "graph", lambda graph, job: fuse_multiply_add(graph), priority=300, optimize=1),
