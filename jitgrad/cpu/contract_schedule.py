@@ -22,6 +22,7 @@ from jitgrad.schedule.contraction import COPY_COST, Contraction, contiguous_axis
 from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.legality import MAX_RUN
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
+from jitgrad.schedule.matrices import narrowed
 from jitgrad.schedule.plan import Kernel, varies_by_block
 from jitgrad.schedule.ranges import distance, extent_of, nodes_of, points, stride_of
 from jitgrad.tile.contract import narrows_last_panel
@@ -73,6 +74,8 @@ class ContractPlanner:
         self.panel = self.tile.width * self.lanes
         self.right = contraction.operand_along(self.tile.columns)
         self.left = contraction.other(self.right)
+        self.source = narrowed(self.right) if narrowed(self.right).op is Ops.LOAD else self.right
+        """The right operand as memory holds it: 16-bit floats are widened in registers, a vector at a time."""
         self.reduction = self._reduction_blocks()
         self.depth = math.prod(self.reduction.values())
         self.in_parts = any(upper(extent_of(axis)) > block for axis, block in self.reduction.items())
@@ -123,8 +126,8 @@ class ContractPlanner:
         return min(distance(operand, axis) for axis in self.reduction)
 
     def _stages_right(self) -> bool:
-        step = self._reduction_step(self.right)
-        if step is None or distance(self.right, self.tile.columns) != 1:
+        step = self._reduction_step(self.source)
+        if step is None or distance(self.source, self.tile.columns) != 1:
             return True
         ragged = extent_of(self.tile.columns) % self.panel != 0
         if self.right in self.constant:
@@ -170,9 +173,16 @@ class ContractPlanner:
         whole = self.may_pack and not any(each.src[0].ranges for each in operand.ranges)
         place = Place.PROGRAM if whole and (operand in self.constant or tasks > MAX_RESTAGING) else Place.BLOCK
         source = main_load(operand)
+        if operand is self.right and place is Place.PROGRAM:
+            operand = self.source
+        elif narrowed(operand) is source and (operand in self.constant or self._is_larger(operand)):
+            place = Place.BLOCK  # widening at each broadcast is slow, and a whole copy of weights is twice their size
         across = contiguous_axis(source)
         turned = source and across and distance(source, axis) > 4 and points([across]) >= 4 and not across.src[0].ranges
         return Stage(operand, place, axis, width, across if turned else None)
+
+    def _is_larger(self, operand: UOp) -> bool:
+        return points(operand.ranges) >= points(self.contraction.other(operand).ranges)
 
     def _stages(self, tiles: dict[UOp, int]) -> Iterator[Stage]:
         columns = self.tile.columns

@@ -14,7 +14,7 @@ from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import toposort
 from jitgrad.schedule.axes import Axes
-from jitgrad.schedule.contraction import main_load
+from jitgrad.schedule.contraction import contiguous_axis, main_load, streamed_matrix
 from jitgrad.schedule.cost import HEAVY, OP_COSTS
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
 from jitgrad.schedule.ranges import extent_of, is_tiny, kept_extent, points, stride_of
@@ -26,6 +26,8 @@ MAX_UNROLLED = 49
 SHARING_ROWS = 4
 """Rows that share their loads. More than this gain little, and lengthen the code."""
 INSTRUCTIONS_A_CYCLE = 2
+MEMORY_BYTES_A_CYCLE = 8
+"""What one core gets from memory."""
 
 
 def _elementwise_under(roots: Iterable[UOp]) -> list[UOp]:
@@ -46,6 +48,9 @@ class SweepPlanner:
         self.axes, self.kernel, self.target = axes, axes.kernel, target
         self.costs = SweepCosts(axes, target, may_pack)
         self.order, self.scopes = self.costs.order, self.costs.scopes
+        self.streamed = [source for node in self.kernel.folds if (source := streamed_matrix(node))]
+        for matrix in self.streamed[:1] if not axes.deciding else ():  # each part of it meets all the vectors at once
+            self.order = sorted(self.order, key=lambda axis: axis not in axes.rows & matrix.ranges)
         self.vectors = self._vector_axes()
         self.free = [axis for axis in self.order if self.costs.is_free(axis) and axis not in self.vectors]
         self.rows = self._transposed_rows() or self._scattered_rows() or self._tile_rows()
@@ -146,7 +151,9 @@ class SweepPlanner:
         long = (node for node in self.kernel.folds if points(node.bound_ranges) > MAX_UNROLLED)
         sums = sum(axis in node.ranges for node in long)
         fitting = self.target.vector_registers // (2 * math.prod(held.values()) * max(sums, 1))
-        if weight > 6 * HEAVY:
+        if axis in self.axes.rows and axis in map(contiguous_axis, self.streamed) and weight <= HEAVY:
+            wanted = fitting  # memory delivers a wide strip of a matrix faster than a narrow one
+        elif weight > 6 * HEAVY:
             wanted = 1 if weight > 16 * HEAVY or self.rows else 2
         else:
             wanted = 8 if sums and weight <= HEAVY // 2 else 4
@@ -189,7 +196,8 @@ class SweepPlanner:
     def _tiles_per_task(self, sizes: Mapping[UOp, int]) -> dict[UOp, int]:
         """For each axis that is cut into tasks."""
         parallel = {axis: sizes[axis] for axis in self.order if axis in self.axes.rows}
-        counts = cut(parallel, tasks_wanted(self.cycles, self.target))
+        waiting = sum(points(load.ranges) * load.dtype.itemsize for load in self.streamed) / MEMORY_BYTES_A_CYCLE
+        counts = cut(parallel, tasks_wanted(max(self.cycles, waiting), self.target))
         for axis, size in parallel.items():
             if upper(extent_of(axis)) > points([axis]):  # it may be far longer than it is taken to be
                 counts[axis] = max(1, int(tile_count(axis, size) * 8 * FORK_CYCLES / max(self.cycles, 1)))
@@ -209,4 +217,5 @@ class SweepPlanner:
             *(Loop(axis, Kind.VECTOR, count) for axis, count in lanes.items()),
         )
         packed = (Stage(e, Place.PROGRAM, a) for e in self.kernel.loads for a in lanes if self.costs.packs(e, a))
-        return Schedule(loops, (*packed, *self._kept_values(sizes)), prefetch=self._revisits_rows())
+        prefetch = bool(self.streamed) or self._revisits_rows()
+        return Schedule(loops, (*packed, *self._kept_values(sizes)), prefetch=prefetch)

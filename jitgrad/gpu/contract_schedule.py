@@ -192,19 +192,20 @@ class PipelinePlanner:
         along, itemsize = lies_along(value, found.depth, own), value.dtype.itemsize
         aligned, copies = run_length(value, along, LINE_BYTES) * itemsize, self.target.capability >= AMPERE
         direct = value.op is Ops.LOAD and aligned >= SHORTEST_COPY and copies
-        awkward = value.op is not Ops.LOAD or (aligned < CHUNK_BYTES and on_cores)
+        awkward = narrowed(value).op is not Ops.LOAD or (aligned < CHUNK_BYTES and on_cores)
         least_reuse = (
             PACKING_REUSE if awkward else math.inf if on_cores or aligned >= CHUNK_BYTES else 4 * PACKING_REUSE
         )
         if (awkward or aligned < SECTOR_BYTES) and (stage := self._packing(side, on_cores, least_reuse)):
-            return _Operand(itemsize, (stage.width or 1) * itemsize, copies, on_cores, not on_cores, packing=stage)
+            direct = copies and stage.value.dtype is value.dtype
+            return _Operand(itemsize, (stage.width or 1) * itemsize, direct, on_cores, not on_cores, packing=stage)
         boxed = map_axes(value, along, own if along is found.depth else found.depth) is not None
         even = all(stride_of(load, found.depth) is not None for load in nodes_of(value, Ops.LOAD))
         return _Operand(itemsize, aligned, direct, boxed, along is own, even)
 
     def _packing(self, side: int, on_cores: bool, least_reuse: float) -> Stage | None:
         """In whole lines of the cache. A convolution's windows are not packed: they overlap."""
-        value = narrowed(self.operands[side]) if on_cores else self.operands[side]
+        value = narrowed(self.operands[side])
         memories, axes = nodes_of(value, Ops.MEMORY), self.reduced if on_cores else self.roles[side]
         pays = self.constants.issuperset(memories) or self.sizes[1 - side] >= least_reuse
         overlaps = points(value.ranges) > 2 * max((estimate(memory.arg.size) for memory in memories), default=0)

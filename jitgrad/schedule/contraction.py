@@ -13,6 +13,10 @@ COPY_COST = 8
 TRANSPOSE_COST = 14
 GATHER_COST = 50
 """For each vector moved, in multiply-adds."""
+FEW_ROWS = 8
+"""A core multiplies by about this many rows in the time that the weights take to come from memory."""
+LARGE_MATRIX_BYTES = 1 << 17
+"""Less than a second cache holds, because a model has many such matrices and each pushes the others out."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,16 @@ class Contraction:
 def main_load(value: UOp) -> UOp | None:
     """The load that brings in most of an expression's data."""
     return max(nodes_of(value, Ops.LOAD), key=lambda load: points(load.src[1].ranges), default=None)
+
+
+def streamed_matrix(node: UOp) -> UOp | None:
+    """If a FOLD is the product of a large matrix with one vector or a few, the matrix's load. Memory sets its pace."""
+    if node.arg is not Ops.ADD or node.src[0].op is not Ops.MUL or nodes_of(node.src[0], Ops.FOLD):
+        return None
+    vector, matrix = sorted(node.src[0].src, key=lambda factor: points(factor.ranges))
+    source, few = main_load(matrix), points(vector.ranges - matrix.ranges) <= FEW_ROWS
+    large = source and points(source.ranges) * source.dtype.itemsize >= LARGE_MATRIX_BYTES
+    return source if large and few and vector.ranges and matrix.ranges - vector.ranges else None
 
 
 def contiguous_axis(access: UOp | None) -> UOp | None:

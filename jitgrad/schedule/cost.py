@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import TRUE, ranges_of, terms_of, upper
 from jitgrad.ir.opcodes import ELEMENTWISE, MATHS, MOVEMENT
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import Origin, toposort
 from jitgrad.schedule.elements import Element
+from jitgrad.schedule.matrices import narrowed
 from jitgrad.schedule.movement import INDEX_MAPS
 from jitgrad.schedule.ranges import TINY_EXTENT, estimate, is_tiny, points, ranges_over
 
@@ -175,8 +176,8 @@ def _enclosing(use: Use) -> tuple[UOp, ...]:
 def reason_to_store(node: UOp, uses: Collection[Use], work: Work, target: Target) -> str | None:
     """None if the node is better computed where it is used."""
     size, cost = _size(node), work.cost
-    if target.is_gpu and node.op is Ops.CAST and node.src[0].dtype in dtypes.HALVES and node.dtype is dtypes.float32:
-        return None  # tensor cores need its source
+    if narrowed(node) is not node:
+        return None  # its source takes half the memory, and tensor cores need that
     if node.op is Ops.CONCAT and work.reduces:
         return "each part is written in its place"
     if node.src and any(_divisions(use.element) > MAX_DIVISIONS for use in uses):

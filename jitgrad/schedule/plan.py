@@ -25,7 +25,7 @@ class Kernel:
     """Why its result is stored and not fused into what reads it."""
     schedule: Schedule | None = None
     alone: bool = False
-    """Whether it must stay a kernel of its own, for the sake of a write in place."""
+    """Whether it must stay a kernel of its own, for the sake of a write in place or of its order through memory."""
     given: tuple[tuple[UOp, int], ...] = ()
     """SIZE nodes in the body with known values, which are passed in only so that other kernels can share its code."""
 

@@ -11,7 +11,7 @@ from jitgrad.ir.payloads import Index
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
 from jitgrad.schedule.chain import Chain
-from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load
+from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load, streamed_matrix
 from jitgrad.schedule.cost import SERIAL_POINTS
 from jitgrad.schedule.plan import Kernel, Plan, Step, arguments_of, varies_by_block
 from jitgrad.schedule.ranges import (
@@ -32,6 +32,8 @@ from jitgrad.schedule.reshaping import unused_numbers
 TASKS_PER_CORE = 4
 BLOCKS_PER_CORE = 8
 """As many blocks of 256 threads as a multiprocessor holds."""
+SLAB_ROWS = 96
+"""A matrix that a vector runs down is read in slabs of whole rows. Their sums are about a hundredth more to move."""
 LONG_CONTRACTION = 4096
 """From here on, tasks that each read all of an operand cost more than a second kernel does."""
 
@@ -65,7 +67,8 @@ def _split(step: Step, plan: Plan, target: Target) -> Iterator[Step]:
         for node in step.body.toposort(lambda node: node.op is not Ops.FOLD):
             if node.op is Ops.FOLD and node.ranges == set(axes) and (parts := _parts_wanted(node, axes, target)) > 1:
                 partial, final = _two_steps(node, axes, parts, unused_numbers(step.body), plan)
-                yield Kernel.of(*partial, like=step, reason="threads share a long reduction")
+                kernel = Kernel.of(*partial, like=step, reason="threads share a long reduction")
+                yield replace(kernel, alone=_runs_down_matrix(node, target))
                 step = replace(step, body=reindex(step.body, {node: final}))
     yield step
 
@@ -86,6 +89,10 @@ def _shares_of_depth(node: UOp, axes: list[UOp], target: Target) -> int:
     return parts if parts > 3 and depth >= LONG_CONTRACTION else 1
 
 
+def _runs_down_matrix(node: UOp, target: Target) -> bool:
+    return not target.is_gpu and contiguous_axis(streamed_matrix(node)) in node.ranges and not varies_by_block(node)
+
+
 def _parts_wanted(node: UOp, axes: list[UOp], target: Target) -> int:
     """More than one if the result has too few elements to give each thread tasks of its own."""
     if target.is_gpu and Contraction.find(node, axes):
@@ -94,6 +101,8 @@ def _parts_wanted(node: UOp, axes: list[UOp], target: Target) -> int:
         return blocks_wanted(node, axes, node.bound_ranges, target)
     work = max(points(inner.src[0].ranges) for inner in nodes_of(node, Ops.FOLD))
     vector = target.vector_bytes // node.src[0].dtype.itemsize
+    if _runs_down_matrix(node, target):
+        return min(TASKS_PER_CORE * target.cores, points(node.bound_ranges) // SLAB_ROWS)
     if Contraction.find(node, axes):
         tile = target.vector_registers * vector * (1 if points(node.bound_ranges) < LONG_CONTRACTION else 4)
         tasks, work = points(axes) // tile, work // vector

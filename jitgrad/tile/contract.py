@@ -20,6 +20,7 @@ from jitgrad.ir.affine import ceil_div, divide, index_of, maximum, nonnegative, 
 from jitgrad.ir.payloads import Index
 from jitgrad.schedule.contraction import Contraction
 from jitgrad.schedule.loops import Kind, Schedule, Stage
+from jitgrad.schedule.matrices import narrowed
 from jitgrad.schedule.ranges import dense_strides, extent_of, offset, stride_of
 from jitgrad.tile.accumulate import combine, filled
 from jitgrad.tile.builder import CACHE_LINE, Builder, State, first_of, positions, shape_of
@@ -125,7 +126,7 @@ class Contract:
     def _prefetch(self, scope: Scope) -> None:
         """The tiles that share a panel each fetch some lines of each step of the one that follows it in memory."""
         right, tile = self.contraction.operand_along(self.columns), self.tiles[self.columns]
-        if right.op is not Ops.LOAD or right in scope.staged:
+        if right in scope.staged or (right := narrowed(right)).op is not Ops.LOAD:
             return
         turn: Index = 0
         turns = 1

@@ -18,14 +18,13 @@ from jitgrad.ir.payloads import Index, Reduction
 from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.fusion import row_axes
 from jitgrad.schedule.loops import Kind, Place, Schedule
-from jitgrad.schedule.ranges import dense_strides, extent_of, kept_extent, nodes_of, offset, stride_of
+from jitgrad.schedule.ranges import dense_strides, extent_of, kept_extent, nodes_of, offset, points, stride_of
 from jitgrad.tile.accumulate import Accumulator, BlockedSum, FirstMaximum, filled
 from jitgrad.tile.builder import (
     CACHE_LINE,
     Builder,
     State,
     expand,
-    first_of,
     positions,
     reduce,
     shape_of,
@@ -37,6 +36,8 @@ from jitgrad.tile.walk import Binding, Block, Interior, Remainder, Tile, Walk, i
 
 RUN_LENGTH = 32
 """How many floats are added in turn before they join a wider total. 32 times 0.1 is within 3e-7 in float32."""
+PREFETCH_BYTES = 4096
+"""How far ahead to fetch: what one core reads while memory answers, with some to spare."""
 MAX_SPLIT_NODES = 300
 """A longer kernel is not written twice more to run its interior without masks."""
 
@@ -208,13 +209,21 @@ class Sweeps:
         return max((node for node in nodes_of(self.body, Ops.FOLD) if node.ranges == self.rows), key=work, default=None)
 
     def _prefetch(self, scope: Scope, axes: Sequence[UOp]) -> None:
-        """While a sweep computes from the cache, fetch the next row's inputs."""
-        for load in nodes_of(self.body, Ops.LOAD) if self.rows else ():
-            along, line = self._ordered(self.rows)[-1], CACHE_LINE // load.dtype.itemsize
-            ahead = stride_of(load, along)
-            if ahead and load.src[1].ranges == self.rows | set(axes) and stride_of(load, axes[-1]) == 1:
-                start = first_of(scope.index(index_of(load.src[1]) + ahead * self.tiles[along].size))
-                scope.builder.prefetch(load.src[0], start + positions(-(-self.tiles[axes[-1]].size // line), 1) * line)
+        """Fetch what a later tile takes of the largest inputs: from the next rows, or from further down a column."""
+        loads = [load for load in nodes_of(self.body, Ops.LOAD) if set(axes) <= load.ranges <= scope.bindings.keys()]
+        largest = max((points(load.ranges) for load in loads), default=0)
+        for load in (load for load in loads if points(load.ranges) == largest):
+            own = self._ordered(load.ranges)
+            run = next((axis for axis in own if stride_of(load, axis) == 1), None)
+            others = [axis for axis in own if axis is not run]
+            if run is None or not others or any(self.tiles[axis].lanes > 1 for axis in others):
+                continue
+            tile, at, line = self.tiles[others[-1]], scope.bindings[run], CACHE_LINE // load.dtype.itemsize
+            length = points([run]) if run is own[-1] else self.tiles[run].size
+            steps = max(PREFETCH_BYTES // max(tile.size * length * load.dtype.itemsize, 1), 1) * tile.size
+            if stride := stride_of(load, others[-1]):
+                start = scope.index(index_of(load.src[1]) + steps * stride) - (at.index - at.start)
+                scope.builder.prefetch(load.src[0], start + positions(-(-self.tiles[run].size // line), 1) * line)
 
     def _pause_point(self, axes: Sequence[UOp]) -> tuple[UOp, int] | None:
         """The axis, and the number of its tiles, at which a sum has run long enough; None if it is short."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
 
-from jitgrad.ir import UOp, dtypes
+from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.payloads import Shape, Span
 from jitgrad.ops import nodes
 from jitgrad.ops.contraction import contract
@@ -121,6 +121,8 @@ def winograd(node: UOp, fixed_weights: bool) -> UOp | None:
     sizes = [extent for extent in (*result, *image.shape[1:]) if isinstance(extent, int)]
     if not plain or operation.groups > 1 or node.dtype is not dtypes.float32 or len(sizes) < 7 or 0 in sizes:
         return None
+    if isinstance(operation, Convolution) and other.op is Ops.CAST and other.src[0].dtype in dtypes.HALVES:
+        return None  # the transformed weights would take up to eight times their memory
     batch, features, rows, columns, channels, *extents = sizes
     if any(s.before + n > out + TAPS - 1 for s, n, out in zip(slides, extents, (rows, columns), strict=True)):
         return None

@@ -25,6 +25,7 @@ from jitgrad.tensor.capture.trace import Trace
 from jitgrad.tensor.eager import missing_value
 from jitgrad.tensor.graphs import Graph
 from jitgrad.tensor.handle import Handle, reforms
+from jitgrad.tensor.mapped import mapped_array
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.placement import CPU, copy_to, is_away
 from jitgrad.tensor.scalars import Extents
@@ -37,6 +38,8 @@ Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 # Preparing costs about one call's packing, and makes whoever writes the tensor copy it. It takes a few calls to repay.
 _WORTHWHILE_CALLS = 4
 _STRIKES = 3
+MOST_COPIED_BYTES = 128 << 20
+"""A prepared copy of a file's weights doubles their memory, and gains only a few percent on products of many rows."""
 
 
 class Prepared:
@@ -75,6 +78,12 @@ class Prepared:
 
 def _allocator(storage: type[Storage], dtype: DType, shape: Shape, extents: Extents) -> Callable[[], Storage]:
     return storage.allocator(dtype, extents.shape(shape))
+
+
+def _left_in_files(constants: dict[int, Term]) -> set[int]:
+    """The constants to read where they lie, as other inputs are: all the mapped ones, if those are many bytes."""
+    mapped = {number: array for number, term in constants.items() if (array := mapped_array(term)) is not None}
+    return set(mapped) if sum(array.nbytes for array in mapped.values()) > MOST_COPIED_BYTES else set()
 
 
 class Draft:
@@ -129,11 +138,12 @@ class Draft:
         self.updates = tuple(updates.items())
         unread = (self.views[term].original for term in self.views.keys() - written.keys())
         steady = {id(tensor) for tensor in unread if guards.is_held(tensor)} - set(trace.experience.unsteady)
-        self.constants = frozenset(
-            number
+        constants = {
+            number: term if term.buffer is not None else self.views[term].original._term
             for number, term in enumerate(self.params)
             if term.buffer is not None or (term in self.views and id(self.views[term].original) in steady)
-        )
+        }
+        self.constants = frozenset(constants.keys() - _left_in_files(constants))
 
     def finish(self, options: Options, give_up: Callable[[Handle], None]) -> Entry:
         """Compile. `give_up` is told of each constant that turns out to keep changing."""

@@ -1,0 +1,90 @@
+"""Products with weights: 16-bit ones stay 16-bit in memory, and few rows stream them where they lie."""
+
+import re
+
+import numpy as np
+import pytest
+
+import jitgrad as jg
+import jitgrad.nn.functional as F
+from jitgrad.tensor.capture import entry
+
+INNER, OUTER = 330, 610
+
+USES = {
+    "linear": ((OUTER, INNER), lambda x, w: F.linear(x, w)),
+    "matmul": ((INNER, OUTER), lambda x, w: x @ w),
+    "weights on the left": ((OUTER, INNER), lambda x, w: w @ x.T),
+    "widened for two uses": ((OUTER, INNER), lambda x, w: F.linear(x, wide := w.astype(jg.float32)).relu() @ wide),
+    "tied embedding": ((OUTER, INNER), lambda x, w: F.linear(x + F.embedding(x.argmax(axis=1), w), w)),
+}
+
+
+def drawn(shape, dtype=jg.float32, seed=0):
+    return jg.Tensor(np.random.default_rng(seed).standard_normal(shape, np.float32)).astype(dtype).realize()
+
+
+def float32_sizes(function, *arguments, **settings):
+    schedule = jg.inspect_ir(function, *arguments, level="schedule", **settings)
+    return [int(size) for size in re.findall(r"float32\[(\d+)\]", schedule)]
+
+
+def assert_close(found, expected):
+    assert found.dtype is jg.float32
+    assert np.linalg.norm(found.numpy() - expected) <= 1e-5 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512", "sm_90a"])
+@pytest.mark.parametrize("rows", [1, 5, 200])
+@pytest.mark.parametrize("use", USES)
+def test_16_bit_weights_get_no_float32_copy(use, rows, target):
+    shape, function = USES[use]
+    x, w = drawn((rows, INNER)), drawn(shape, jg.bfloat16)
+    assert max(float32_sizes(lambda x: function(x, w), x, target=target)) < w.size
+    assert max(float32_sizes(function, x, w, target=target)) < w.size
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512", "sm_90a"])
+@pytest.mark.parametrize(("side", "taps"), [(14, 3), (14, 1), (4, 3)])
+def test_16_bit_filters_get_no_float32_copy(side, taps, target):
+    x, w = drawn((1, 512, side, side)), drawn((512, 512, taps, taps), jg.float16)
+    assert max(float32_sizes(lambda x: F.conv2d(x, w, padding=taps // 2), x, target=target)) < w.size
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(1, jg.float32), (1, jg.bfloat16), (3, jg.float16), (37, jg.bfloat16)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_products_are_float32_arithmetic(rows, dtype, transposed):
+    x, w = drawn((rows, INNER), seed=1), drawn((OUTER, INNER) if transposed else (INNER, OUTER), dtype)
+
+    def product(x):
+        return x @ (w.T if transposed else w)
+
+    values = w.astype(jg.float64).numpy()
+    expected = x.numpy() @ (values.T if transposed else values)
+    assert_close(product(x), expected)
+    assert_close(jg.jit(product)(x), expected)
+
+
+def test_convolutions_are_float32_arithmetic():
+    x, w = drawn((1, 24, 9, 9), seed=1), drawn((40, 24, 3, 3), jg.bfloat16)
+    windows = np.lib.stride_tricks.sliding_window_view(x.numpy(), (3, 3), (2, 3))
+    assert_close(jg.jit(lambda x: F.conv2d(x, w))(x), np.einsum("ncyxij,fcij->nfyx", windows, w.astype(float).numpy()))
+
+
+@pytest.mark.parametrize("use", ["linear", "matmul"])
+def test_one_row_reads_weights_in_place_and_ahead(use):
+    shape, function = USES[use]
+    x, w = drawn((1, INNER)), drawn(shape, jg.bfloat16)
+    levels = jg.inspect_ir(lambda x: function(x, w), x, level="all", target="avx512")
+    assert levels["schedule"].count("bfloat16[") == 1
+    assert "prefetch" in levels["tile"]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("limit", "copies"), [(1 << 20, 1), (1 << 19, 0)])
+def test_only_small_mapped_weights_are_packed(tmp_path, monkeypatch, limit, copies):
+    monkeypatch.setattr(entry, "MOST_COPIED_BYTES", limit)
+    jg.save(tmp_path / "weights", {"w": drawn((OUTER, INNER))})
+    x, w = drawn((70, INNER), seed=1), jg.load(tmp_path / "weights")["w"]
+    assert len({size for size in float32_sizes(lambda x: x @ w.T, x) if size > w.size}) == copies
+    assert_close(jg.jit(lambda x: x @ w.T)(x), x.numpy().astype(float) @ w.numpy().T)
