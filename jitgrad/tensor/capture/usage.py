@@ -20,7 +20,7 @@ class Author(Enum):
     """Never looked into."""
 
 
-_OWN_CORE = {"ir", "rewrite", "ops", "autodiff", "cpu", "engine", "tensor", "settings", "errors", "explore", ""}
+_OWN_CORE = {"ir", "rewrite", "ops", "autodiff", "cpu", "engine", "tensor", "settings", "errors", "explore", "onnx", ""}
 
 
 def author_of(name: str, namespace: Mapping[str, Any]) -> Author:

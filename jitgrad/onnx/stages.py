@@ -1,0 +1,131 @@
+"""Takes a graph and its inputs. Gives its outputs, from jitted stages.
+
+Most models are one stage. Where a shape depends on data, a stage ends with that data and with the values that are
+still needed. The next translates the graph again, with the answer, and takes those values in place of their work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jitgrad.errors import TracingError
+from jitgrad.ir import UOp
+from jitgrad.onnx.extents import fitted
+from jitgrad.onnx.records import Graph
+from jitgrad.onnx.translation import Place, Question, Scope, Translation
+from jitgrad.tensor import Tensor, jit
+from jitgrad.tensor.conversion import term_of
+from jitgrad.tensor.handle import wrap
+from jitgrad.tensor.mode import current_mode
+from jitgrad.tensor.operations import Bundle
+
+Axes: TypeAlias = tuple[tuple[int, str], ...]
+"""The dynamic axes of a tensor, with their names."""
+Arguments: TypeAlias = tuple[tuple[str | Place, Axes], ...]
+"""For each argument of a stage, the value that it is, or the place of the length that its first axis carries."""
+Answers: TypeAlias = tuple[tuple[Place, str, bytes], ...]
+"""Each with the name of its NumPy dtype, and its elements."""
+
+_STAGES = 256  # for one model; a detector has some dozens in each call
+
+
+class Stages:
+    def __init__(self, graph: Graph, weights: Mapping[str, Tensor], device: str) -> None:
+        @lru_cache(maxsize=_STAGES)
+        def jitted(arguments: Arguments, answers: Answers) -> Callable[..., Any]:
+            axes = {number: dict(axes) for number, (_, axes) in enumerate(arguments) if axes}
+            return jit(OnnxModel(graph, weights, device, arguments, answers), dynamic_axes=axes or None)
+
+        self.graph, self.jitted = graph, jitted
+
+    def run(self, arguments: Arguments, values: list[Any], dynamic: bool = True) -> dict[str, Tensor]:
+        inputs = len(arguments)
+        answers: Answers = ()
+        while type(result := self.jitted(arguments, answers)(*values)) is not dict:
+            if result is None:
+                return self.run(tuple((name, ()) for name, _ in arguments[:inputs]), values[:inputs], False)
+            place, length, asked, more, carried = result
+            try:
+                answer = asked.numpy()
+            except TracingError:
+                raise TracingError(
+                    f"{self.graph.nodes[place[0]].label} makes a shape that depends on the values of a traced tensor. "
+                    "Call this model outside jit and vmap"
+                ) from None
+            arguments, values = arguments + more, [*values, *carried]
+            if length:
+                arguments += ((place, ((0, f"length{place[0]}.{place[1]}"),) * dynamic),)
+                values.append(np.empty((answer.item(), 0), np.uint8))
+            else:
+                answers += ((place, answer.dtype.name, answer.tobytes()),)
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class OnnxModel:
+    """The function of one stage. It gives the outputs, or a question, or None if it cannot have dynamic axes."""
+
+    graph: Graph
+    weights: Mapping[str, Tensor]
+    device: str
+    arguments: Arguments
+    answers: Answers
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        terms = {name: term_of(tensor) for (name, _), tensor in zip(self.arguments, tensors, strict=True)}
+        answers = {place: np.frombuffer(data, dtype) for place, dtype, data in self.answers}
+        answers |= {place: np.array(term.shape[0], object) for place, term in terms.items() if type(place) is tuple}
+        translation = Translation(self.device, answers)
+        given = {name: translation.operand(term) for name, term in terms.items() if type(name) is str}
+        scope: Scope = {name: translation.constant(buffer) for name, buffer in self.graph.constants.items()}
+        scope.update({name: translation.operand(term_of(x)) for name, x in self.weights.items() if name not in given})
+        scope.update(given)
+        try:
+            for number, node in enumerate(self.graph.nodes):
+                translation.place = number, 0
+                translation.apply(node, scope)
+                scope.update({name: fitted(given[name], scope[name].shape) for name in node.outputs if name in given})  # type: ignore[union-attr]
+        except Question as question:
+            return self._asked(translation, question, scope, given)
+        except (ValueError, TypeError, IndexError):
+            if any(axes for _, axes in self.arguments):
+                return None
+            raise
+        outputs = _tensors(translation, [scope[name] for name in self.graph.outputs])
+        return dict(zip(self.graph.outputs, outputs, strict=True))
+
+    def _asked(self, translation: Translation, question: Question, scope: Scope, given: Mapping[str, UOp]) -> Any:
+        if question.value in translation.operands:
+            return (
+                question.place,
+                question.length,
+                wrap(translation.operands[question.value], current_mode().scope),
+                (),
+                [],
+            )
+        read = set(self.graph.outputs).union(*(node.reads for node in self.graph.nodes[question.place[0] :]))
+        live = {
+            name: value
+            for name, value in scope.items()
+            if name in read and name not in given and isinstance(value, UOp)
+            if value not in translation.operands and translation.known[value] is None
+        }
+        arguments = tuple(
+            (name, tuple((axis, f"{name}[{axis}]") for axis, n in enumerate(value.shape) if not isinstance(n, int)))
+            for name, value in live.items()
+        )
+        asked, *carried = _tensors(translation, [question.value, *live.values()])
+        return question.place, question.length, asked, arguments, carried
+
+
+def _tensors(translation: Translation, values: list[Any]) -> list[Tensor]:
+    if not all(isinstance(value, UOp) for value in values):
+        raise ValueError("an output that the model declares as a tensor is a sequence, or absent")
+    mode, numbers = current_mode(), {node: number for number, node in enumerate(translation.operands)}
+    bundle = Bundle.of(values, numbers, mode.recording, [translation.device] * len(values))
+    return [wrap(term, mode.scope) for term in bundle.terms(list(translation.operands.values()))]
