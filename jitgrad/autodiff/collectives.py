@@ -21,7 +21,7 @@ def collective_gradient(node: UOp, seeds: Mapping[int, UOp], wanted: Sequence[in
     which = f"tensors {[number - 1 for number in wanted]} of " * (len(wanted) < len(results) - 1)
 
     def sent(kind: Kind, values: Sequence[UOp], op: str = "sum") -> list[UOp]:
-        adjoint = replace(request, kind=kind, op=op, label=f"the gradient of {which}{request.label}")
+        adjoint = replace(request, kind=kind, op=op, label=f"the gradient of {which}{request.label}", backward=0)
         return collective(adjoint, node.src[0], values)[1:]
 
     def extremum() -> list[UOp]:

@@ -40,10 +40,14 @@ def world_size() -> int:
 def all_reduce(x: Any, op: str = "sum") -> Any:
     """The "sum", "mean", "max" or "min" of every rank's `x`, element by element, with the same bits on each.
 
-    The dtype stays, except that the mean of integers or bools is float32. The tensors of a container share buckets.
+    The dtype stays, except that the mean of integers or bools is float32. The tensors of a container share buckets,
+    and so under `jit` do the gradients of one backward pass that are reduced one after another.
     """
-    request = Request("all_reduce", world_size(), f"all_reduce(op={op!r})", op)
-    return _tensors(x, communicate(request, _reducible("all_reduce", x, op)))
+    terms, scope = _reducible("all_reduce", x, op), current_mode().scope
+    passes = {scope.gradients.get(term, 0) for term in terms} if scope else set()
+    backward = passes.pop() if len(passes) == 1 else 0
+    request = Request("all_reduce", world_size(), f"all_reduce(op={op!r})", op, backward=backward)
+    return _tensors(x, communicate(request, terms))
 
 
 def all_gather(x: Any, axis: int = 0) -> Any:

@@ -18,7 +18,7 @@ from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.ir.uop import sink
 from jitgrad.ir.verify import verify_graph, verify_kernel, verify_tiles
-from jitgrad.ops.collectives import order_collectives
+from jitgrad.ops.collectives import merge_reductions, order_collectives
 from jitgrad.ops.control import share_scans
 from jitgrad.ops.custom import Custom
 from jitgrad.ops.neural.convolution import Convolution, WeightGradient
@@ -193,6 +193,7 @@ DECOMPOSE = Pass("decompose", "graph", lowerings + fast_algorithms + lower_compo
 FUNCTION_PASSES = PassManager(
     [
         Pass("share scans", "graph", lambda graph, job: share_scans(graph), priority=100, optimize=1),
+        Pass("merge reductions", "graph", lambda graph, job: merge_reductions(graph), priority=100),
         DECOMPOSE,
         Pass("order collectives", "graph", lambda graph, job: order_collectives(graph), priority=100),
         Pass("simplify", "graph", simplify, priority=200, optimize=1),

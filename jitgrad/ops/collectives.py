@@ -20,10 +20,11 @@ from jitgrad.ir.shapes import element_count
 from jitgrad.ir.uop import sink, toposort
 from jitgrad.ops import nodes
 from jitgrad.ops.control import call, function_of, zeros
+from jitgrad.rewrite import PatternMatcher, UPat, graph_rewrite
 
-BUCKET_BYTES, MESSAGE_BYTES = 2 << 20, 128 << 10
-"""A bucket is closed once it has this many bytes, and this many for each rank. A message then takes about ten times its
-latency on a 10 Gbit/s link, while a model of a few million weights still has several buckets to overlap."""
+BUCKET_BYTES, MESSAGE_BYTES = 1 << 20, 128 << 10
+"""A bucket is closed once it has this many bytes, and this many for each rank. A message then takes longer than its
+latency on a 10 Gbit/s link, while a model of a million weights still has several buckets to overlap."""
 
 REDUCTIONS = {"sum": Ops.ADD, "mean": Ops.ADD, "max": Ops.MAX, "min": Ops.MIN}
 TURN = "turn"
@@ -43,6 +44,8 @@ class Request:
     op: str = "sum"
     root: int = 0
     is_root: bool = False
+    backward: int = 0
+    """Numbers the backward pass of a trace, if the values are all gradients that it gave."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,30 @@ _TRANSFERS: dict[Kind, Callable[[Request, Sequence[UOp], Send], Iterator[UOp]]] 
     "all_to_all": _one_each(lambda request, shape: Transfer("exchange", shape)),
     "broadcast": _one_each(lambda request, shape: Transfer("broadcast", shape, request.root)),
 }
+
+
+def merge_reductions(graph: UOp) -> UOp:
+    """Make one call of those that reduce the gradients of one backward pass in turn, so that they share buckets.
+
+    None of them can read another's result. That holds on every rank, as it would not for other calls.
+    """
+    runs: dict[UOp, list[UOp]] = {}
+    """By the turn that the last of each gives."""
+    for node in graph.toposort():
+        if isinstance(node.arg, Collective) and node.arg.request.backward:
+            continues = node.src[0] in runs and runs[node.src[0]][0].arg.request == node.arg.request
+            run = runs[sign_of_end(node)] = runs.pop(node.src[0]) if continues else []
+            run.append(node)
+    merged: dict[UOp, UOp] = {}
+    for run in (run for run in runs.values() if len(run) > 1):
+        turn, *values = collective(run[0].arg.request, run[0].src[0], [x for each in run for x in each.src[1:]])
+        calls = [call(each.arg, each.src) for each in run]
+        merged |= dict.fromkeys((results[0] for results in calls), turn)
+        merged |= zip((result for results in calls for result in results[1:]), values, strict=True)
+    return graph_rewrite(graph, _replace_results, merged, bottom_up=True) if merged else graph
+
+
+_replace_results = PatternMatcher([(UPat(Ops.RESULT, name="node"), lambda ctx, node: ctx.get(node), "merge_reduction")])
 
 
 def communicates(node: UOp) -> bool:

@@ -111,6 +111,8 @@ def _totals(root: Term, gradient: Any, retain_graph: bool) -> dict[Handle, Tenso
                 totals[owner] = term_of(old)
             part = placed(cast(part, owner.dtype), owner.device)
             totals[owner] = apply(ops.add, totals[owner], part) if owner in totals else part
+    if scope is not None:
+        scope.note_gradients(totals.values())
     return {owner: wrap(total, scope) for owner, total in totals.items()}
 
 
@@ -166,6 +168,8 @@ def _differentiate(
         root = _single_value(output[0] if has_aux else output)
     found = _gradients(Graph([root], _is_input), None, points)
     gradients = [found.get(point) or apply(ops.zeros_like, point) for point in points]
+    if mode.scope is not None:
+        mode.scope.note_gradients(gradients)
     given = [term_of(leaf) for leaf in leaves(output) if isinstance(leaf, Handle)]
     _forget(points, [*given, *gradients])
     results = iter([wrap(_renamed(term), mode.scope) for term in (*given, *gradients)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -64,6 +65,11 @@ class Scope:
         self._by_local: dict[int, View] = {}
         self.spent: set[Term] = set()
         """The terms that `backward` has freed."""
+        self.gradients: dict[Term, int] = {}
+        """The gradients that the trace has been given. Those that came together have one number, from 1 up."""
+
+    def note_gradients(self, terms: Iterable[Term]) -> None:
+        self.gradients |= dict.fromkeys(terms, len(self.gradients) + 1)
 
     def view(self, tensor: Handle, shape: Any = None) -> Handle:
         """The first call may give it a `shape` with run-time extents."""
@@ -88,3 +94,4 @@ class Scope:
     def close(self) -> None:
         """Let go of everything, since the tensors that the trace made still point here."""
         self.views, self._by_local, self.spent, self.ledger, self.parent = {}, {}, set(), None, None
+        self.gradients = {}
