@@ -61,7 +61,7 @@ def _form_faults(target: Target) -> Iterator[str]:
     model = PROCESSORS["avx2"]
     for field in fields(target):
         value, kind = getattr(target, field.name), type(getattr(model, field.name))
-        if type(value) is not kind:
+        if type(value) is not kind and (type(value), kind) != (int, float):
             yield f"{field.name} must be of type {kind.__name__}, not {value!r}"
     for word in (target.name, target.cpu, *target.features):
         if not isinstance(word, str) or not _WORD.fullmatch(word):

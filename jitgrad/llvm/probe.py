@@ -1,4 +1,4 @@
-"""Takes a target. Says whether LLVM can make code for it, by asking in another process: LLVM may end the one it is in."""
+"""Takes a target. Says whether LLVM can make code for it, by asking in another process, which LLVM may end."""
 
 from __future__ import annotations
 

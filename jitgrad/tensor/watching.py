@@ -86,13 +86,13 @@ def revised(options: Options) -> Options:
 @contextmanager
 def running_passes(options: Options) -> Iterator[None]:
     """A block in which the options' passes may run. All watches overlook it, since they may share a pass."""
-    watches = list(_watches.values()) if options.passes else []
-    for watch in watches:
+    watches = _watches.values() if options.passes else ()
+    for watch in list(watches):
         watch.passes()
     try:
         yield
     finally:
-        for watch in filter(_Watch.has_changed, watches):
+        for watch in filter(_Watch.has_changed, list(watches)):
             watch.remember()
 
 
