@@ -88,6 +88,11 @@ class _Walk:
         return node.origin is None and node.serial > self.newest and bool(node.src)
 
     def _through_call(self, node: UOp, seeds: dict[int, UOp]) -> None:
+        if node.op is Ops.KERNEL:
+            raise NotImplementedError(
+                f"gradient: the tile kernel {node.arg.name} has none. Make it the lowering of a custom operation, "
+                "or detach its inputs"
+            )
         wanted = [number for number, source in enumerate(node.src) if source in self.relevant]
         for number, share in zip(wanted, control_rules[type(node.arg)](node, seeds, wanted, _pullback), strict=True):
             self.send(node.src[number], share, node.origin)

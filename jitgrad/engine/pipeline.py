@@ -39,7 +39,7 @@ from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.ordered import block_ordered
 from jitgrad.schedule.overlap import overlap_transfers
 from jitgrad.schedule.packing import constant_buffers, prepare_constants, stage_ahead
-from jitgrad.schedule.plan import Kernel, Plan
+from jitgrad.schedule.plan import Handwritten, Kernel, Plan, unseal
 from jitgrad.schedule.rangeify import Updates, rangeify
 from jitgrad.schedule.reshaping import renumber_ranges, simplify_ranges
 from jitgrad.schedule.splitting import limit_arguments, split_reductions
@@ -129,6 +129,15 @@ def _expand_maths(tiles: TileKernel, job: KernelJob) -> TileKernel:
     return replace(tiles, body=expand_maths(tiles.body, job.target))
 
 
+def _lower(kernel: Kernel, job: KernelJob) -> TileKernel:
+    assert kernel.schedule is not None
+    if isinstance(kernel, Handwritten):
+        (launch,) = kernel.body.src
+        tiles: TileKernel = launch.arg.tiles(launch.src, job.target)
+        return tiles
+    return lower_kernel(kernel.body, kernel.schedule)
+
+
 def _verify_plan(plan: Plan) -> None:
     for step in (*plan.preparation, *plan.steps):
         if isinstance(step, Kernel):
@@ -208,7 +217,7 @@ FUNCTION_PASSES = PassManager(
 
 KERNEL_PASSES = PassManager(
     [
-        Pass("build tiles", "tile with maths", lambda kernel, job: lower_kernel(kernel.body, kernel.schedule)),
+        Pass("build tiles", "tile with maths", _lower),
         Pass("expand maths", "tile", _expand_maths, priority=-math.inf),
     ],
     _VERIFIERS,
@@ -217,7 +226,7 @@ KERNEL_PASSES = PassManager(
 
 def _run_plan_passes(plan: Plan, job: Job) -> Plan:
     plan = selected(PLAN_PASSES, "schedule", job.options, job.target).run(plan, job, bool(job.options.verify))
-    return plan
+    return unseal(plan)
 
 
 def _planned(job: Job, observe: Observer | None = None) -> Plan:

@@ -55,6 +55,7 @@ _PAYLOADS: dict[Ops, Callable[[Any], list[str]]] = {
     Ops.CHECK: lambda message: [repr(message)],
     Ops.COLLECTIVE: lambda transfer: [transfer.kind, *[repr(transfer.label)] * bool(transfer.label)],
     Ops.RESULT: lambda number: [str(number)],
+    Ops.KERNEL: lambda program: [repr(program.name)],
     Ops.LOOKUP: lambda table: [f"<{len(table)} values>"],
     Ops.COMPOSITE: lambda composite: _settings(composite, "shape", "function", "otherwise", "gradient", "lowerings"),
     **dict.fromkeys((Ops.RESHAPE, Ops.EXPAND, Ops.PERMUTE, Ops.FLIP), lambda numbers: [str(numbers)]),
@@ -313,6 +314,8 @@ def _memory_order(node: UOp) -> tuple[str, int]:
 
 def format_kernel(sink: UOp) -> str:
     """The memories, then each STORE under its loops. A named value stands in the outermost loop that it can."""
+    if sink.src and (launch := sink.src[0]).op is Ops.KERNEL:
+        return _call(launch, (f"m{memory.arg.number}" for memory in launch.src))
     listing = _Listing(sink.toposort(), lambda node: node.ranges, hoists=True)
     run_steps(listing.statement(sink))
     return "\n".join(listing.blocks[0].lines)

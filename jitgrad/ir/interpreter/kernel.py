@@ -12,8 +12,8 @@ import numpy as np
 
 from jitgrad.errors import CompilerError
 from jitgrad.ir.interpreter.arrays import Computed, Sizes, accumulate, compute, reduce
-from jitgrad.ir.interpreter.memory import open_memories
-from jitgrad.ir.interpreter.numbers import Array, rounded
+from jitgrad.ir.interpreter.memory import CheckedMemory, open_memories
+from jitgrad.ir.interpreter.numbers import Array, from_storage, rounded
 from jitgrad.ir.opcodes import Ops
 from jitgrad.ir.payloads import identity
 from jitgrad.ir.trampoline import Steps, run_steps
@@ -123,6 +123,12 @@ def run_kernel(sink: UOp, memory: Mapping[UOp, Array], sizes: Mapping[str, int] 
 
 def step_kernel(sink: UOp, memory: Mapping[UOp, Array], sizes: Sizes, watched: bool = True) -> Iterator[Computed]:
     """Run it one operation at a time, each for all the points of its ranges. The stores come last."""
+    if sink.src and (launch := sink.src[0]).op is Ops.KERNEL:
+        count = len(launch.src) - len(launch.arg.results)
+        results = launch.arg.interpret([from_storage(memory[each], each.dtype) for each in launch.src[:count]])
+        for each, result in zip(launch.src[count:], results, strict=True):
+            CheckedMemory(each, memory, sizes).store(np.arange(result.size), result.ravel(), np.asarray(True), False)
+        return
     kernel, outermost = _Kernel(sink, memory, sizes, watched), _Scope(None, None, (), np.asarray(True))
     stores = [(store, run_steps(kernel.value(store, outermost))) for store in sink.src]
     yield from kernel.computed
