@@ -9,7 +9,9 @@ from jitgrad import nn as nn
 from jitgrad import optim as optim
 from jitgrad import random as random
 from jitgrad.errors import TracingError as TracingError
+from jitgrad.explore import analyze as analyze
 from jitgrad.explore import inspect_ir as inspect_ir
+from jitgrad.explore import profile as profile
 from jitgrad.files import *
 from jitgrad.ir import DType as DType
 from jitgrad.ir import dtypes as dtypes

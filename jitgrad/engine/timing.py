@@ -68,7 +68,7 @@ class Stopwatch:
 
     @cached_property
     def _call(self) -> Callable[..., None]:
-        with phase("profiling"):
+        with phase("other", "profiler"):
             return self.device.load_program(_with_laps(self.program, self.device.lap_kernel()))
 
     def __call__(self, *arguments: Any) -> None:
@@ -95,8 +95,8 @@ class Stopwatch:
     def _labels(self) -> list[tuple[str, int, int]]:
         labels = []
         for step in self.steps():
-            padding = " " * (40 - len(step_name(step, self.sizes)))
-            labels.append((step_name(step, self.sizes, sys.stderr.isatty()) + padding, *census(step, self.sizes)))
+            padding, (flops, traffic) = " " * (40 - len(step_name(step, self.sizes))), census(step, self.sizes)
+            labels.append((step_name(step, self.sizes, sys.stderr.isatty()) + padding, flops, traffic.total()))
         return labels
 
     def report(self, *arguments: Any) -> None:

@@ -59,6 +59,11 @@ class Driver:
             device.get_attribute(facts.MAX_THREADS_PER_MULTIPROCESSOR),
             device.get_attribute(facts.MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
             device.get_attribute(facts.L2_CACHE_SIZE),
+            1e3 * device.get_attribute(facts.CLOCK_RATE),  # clocks are in kHz, and the bus moves its bits twice a cycle
+            2e3
+            * device.get_attribute(facts.MEMORY_CLOCK_RATE)
+            * device.get_attribute(facts.GLOBAL_MEMORY_BUS_WIDTH)
+            / 8,
         )
         self.target = target_of(card)
         self.memory_bytes: int = device.total_memory()

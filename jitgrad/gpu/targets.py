@@ -25,6 +25,8 @@ class Card:
     threads_per_multiprocessor: int
     shared_bytes_per_multiprocessor: int
     l2_bytes: int
+    hertz: float
+    memory_bandwidth: float
 
 
 def target_of(card: Card) -> Target:
@@ -42,6 +44,8 @@ def target_of(card: Card) -> Target:
         l2_bytes=card.l2_bytes // card.multiprocessors,
         cores=card.multiprocessors,
         max_scratch_bytes=shared_bytes - _RESERVED_SHARED_BYTES * (capability >= 80),
+        hertz=card.hertz,
+        memory_bandwidth=card.memory_bandwidth,
         device="cuda",
         capability=capability,
         warp_size=32,
@@ -63,7 +67,7 @@ def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -
     return blocks * warps / most_warps
 
 
-_T4 = Card(75, 40, 1024, 64 << 10, 4 << 20)
-_A100 = Card(80, 108, 2048, 164 << 10, 40 << 20)
-_H100 = Card(90, 132, 2048, 228 << 10, 50 << 20)
+_T4 = Card(75, 40, 1024, 64 << 10, 4 << 20, 1.59e9, 320e9)
+_A100 = Card(80, 108, 2048, 164 << 10, 40 << 20, 1.41e9, 1555e9)
+_H100 = Card(90, 132, 2048, 228 << 10, 50 << 20, 1.98e9, 3352e9)
 TARGETS = {target.name: target for target in map(target_of, (_T4, _A100, _H100))}

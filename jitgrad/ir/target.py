@@ -25,6 +25,9 @@ class Target:
     """How many buffers and sizes one kernel may take."""
     max_scratch_bytes: int = 64 << 20
     """How much scratch each thread has. On a GPU, how much shared memory each block may have."""
+    hertz: float = 3e9
+    memory_bandwidth: float = 40e9
+    """Bytes a second, for all the cores together. These two only set the roofline that `analyze` goes by."""
 
     device: str = "cpu"
     """Either "cpu" or "cuda". The fields below describe a GPU."""

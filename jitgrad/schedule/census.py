@@ -20,8 +20,8 @@ _FREE = (Ops.CAST, Ops.BITCAST)
 class Census(NamedTuple):
     flops: int
     """Floating-point operations. A multiply-add counts two, and a maths function one."""
-    bytes: int
-    """An element counts once if it is read, and once if it is written. What a group keeps in scratch does not."""
+    traffic: Counter[UOp]
+    """Bytes by buffer. An element counts once if it is read, and once if it is written. A group's scratch does not."""
 
 
 def working_steps(steps: Iterable[Step]) -> Iterator[Step]:
@@ -40,7 +40,9 @@ def kernels_of(step: Step) -> tuple[Kernel, ...]:
 def census(step: Step, sizes: Mapping[str, int]) -> Census:
     if isinstance(step, Handwritten):
         (launch,) = step.body.src
-        return Census(launch.arg.operations, sum(memory.arg.size * memory.dtype.itemsize for memory in launch.src))
+        return Census(
+            launch.arg.operations, Counter({each: each.arg.size * each.dtype.itemsize for each in launch.src})
+        )
     blocks = evaluate(step.blocks, sizes) if isinstance(step, Group) else 1
     flops, visits = 0, Counter[tuple[Ops, UOp]]()
     for kernel in kernels_of(step):
@@ -51,9 +53,11 @@ def census(step: Step, sizes: Mapping[str, int]) -> Census:
             flops += times * sum(count * math.prod(map(extents.__getitem__, over)) for count, over in _sums(kernel))
             for access in (*kernel.loads, *kernel.body.src):
                 visits[access.op, access.src[0]] += times * math.prod(extents[axis] for axis in access.src[1].ranges)
-    outside = step.reads | step.writes
-    moved = ((min(count, _value(memory.arg.size, sizes)), memory) for (_, memory), count in visits.items())
-    return Census(flops, sum(count * memory.dtype.itemsize for count, memory in moved if memory in outside))
+    traffic = Counter[UOp]()
+    for (_, memory), count in visits.items():
+        if memory in step.reads or memory in step.writes:
+            traffic[memory] += min(count, _value(memory.arg.size, sizes)) * memory.dtype.itemsize
+    return Census(flops, traffic)
 
 
 def _sums(kernel: Kernel) -> Iterator[tuple[int, frozenset[UOp]]]:

@@ -84,7 +84,9 @@ class Chainer:
             return None
         taken = (*(self.scores[memory] for memory in scores), *(self.statistics[memory] for memory in statistics))
         origins = last.origins.union(*(kernel.origins for kernel in taken))
-        return Chained(replace(last, body=body, origins=origins), frozenset(scores), frozenset(statistics))
+        joined = tuple((memory, "a later kernel needs this reduction of the scores") for memory in statistics)
+        chained = replace(last, body=body, origins=origins, joined_reasons=joined)
+        return Chained(chained, frozenset(scores), frozenset(statistics))
 
     def _read(self, writers: dict[UOp, Kernel], load: UOp, keys: UOp) -> UOp | None:
         """What a load would give, as its writer computes it. A reduction of scores must be one over the keys."""

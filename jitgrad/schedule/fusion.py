@@ -122,7 +122,8 @@ def _join(early: Kernel, late: Kernel, writers: Counter[UOp], target: Target) ->
         moved = _moved(guest.body, *((ours, theirs) if early_hosts else (theirs, ours)), host.body)
         body = moved and _forwarded(*((early.body, moved) if early_hosts else (moved, late.body)))
         if body and _keeps_its_speed(body := simplify_ranges(body), (early, late), target):
-            return Kernel(body, early.origins | late.origins, late.reason)
+            joined = (*early.reasons.items(), *late.joined_reasons)
+            return Kernel(body, early.origins | late.origins, late.reason, joined_reasons=joined)
     return None
 
 

@@ -28,6 +28,8 @@ class Kernel:
     """Whether it must stay a kernel of its own, for the sake of a write in place or of its order through memory."""
     given: tuple[tuple[UOp, int], ...] = ()
     """SIZE nodes in the body with known values, which are passed in only so that other kernels can share its code."""
+    joined_reasons: tuple[tuple[UOp, str], ...] = ()
+    """The buffers of the kernels that have joined it, each with its own `reason`."""
 
     @staticmethod
     def of(*stores: UOp, like: Kernel | None = None, reason: str = "") -> Kernel:
@@ -60,10 +62,18 @@ class Kernel:
         """Whether it scans, or scatters to places that may collide."""
         return any(store.arg != Write() for store in self.body.src) or any(n.op is Ops.SCAN for n in self.nodes)
 
+    @property
+    def reasons(self) -> dict[UOp, str]:
+        """Why each buffer that it writes is stored."""
+        joined = dict(self.joined_reasons)
+        return {memory: joined.get(memory, self.reason) for memory in sorted(self.writes, key=lambda m: m.arg.number)}
+
     def renamed(self, buffers: Mapping[UOp, UOp]) -> Kernel:
         if (self.reads | self.writes).isdisjoint(buffers):
             return self
-        return replace(self, body=reindex(self.body, buffers), schedule=self.schedule and self.schedule.over(buffers))
+        body, schedule = reindex(self.body, buffers), self.schedule and self.schedule.over(buffers)
+        joined = tuple((buffers.get(memory, memory), reason) for memory, reason in self.joined_reasons)
+        return replace(self, body=body, schedule=schedule, joined_reasons=joined)
 
     def canonical(self) -> tuple[Kernel, dict[UOp, UOp]]:
         """This kernel with its buffers numbered in order of use, so equal kernels are one node; and the way back."""

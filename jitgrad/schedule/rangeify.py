@@ -266,7 +266,7 @@ class Rangeify:
         inside = INDEX_MAPS[Ops.PAD](node, index)[1]
         outside = ~inside if inside.op is not Ops.CONST else UOp.const(inside.dtype, inside is not TRUE)
         zeros = store(layout.memory, offset(index, layout.strides), UOp.const(node.dtype, 0), axes, outside)
-        return Kernel.of(zeros, reason=self.reasons[node])
+        return Kernel(sink([zeros]), frozenset(filter(None, [node.origin])), self.reasons[node])
 
     def _handwritten(self, node: UOp) -> Iterator[Step]:
         program, reason = node.arg, "a tile kernel writes it"

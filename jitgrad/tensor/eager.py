@@ -172,7 +172,7 @@ def compute(roots: Sequence[Term], may_overwrite: bool = True) -> None:
                 wait_for_writers()
                 continue
         if logs:
-            with phase("profiling"):
+            with phase("other", "profiler"):
                 graph.close(program.varying)  # gives source lines to the nodes of a program that was compiled without
         call = program.call
         arguments: list[object] = []

@@ -237,6 +237,9 @@ PYCUDA = SimpleNamespace(
         MAX_THREADS_PER_MULTIPROCESSOR=2048,
         MAX_SHARED_MEMORY_PER_MULTIPROCESSOR=228 << 10,
         L2_CACHE_SIZE=50 << 20,
+        CLOCK_RATE=1_980_000,
+        MEMORY_CLOCK_RATE=2_619_000,
+        GLOBAL_MEMORY_BUS_WIDTH=5120,
     ),
     function_attribute=SimpleNamespace(
         MAX_DYNAMIC_SHARED_SIZE_BYTES=8, NUM_REGS="registers", SHARED_SIZE_BYTES="shared"

@@ -29,7 +29,7 @@ def cubin_of(ptx, target, folder):
     ("capability", "instructions"), [(75, "sm_75"), (87, "sm_86"), (89, "sm_89"), (90, "sm_90a"), (120, "sm_90")]
 )
 def test_any_card_has_a_target(capability, instructions):
-    target = target_of(Card(capability, 48, 1536, 100 << 10, 6 << 20))
+    target = target_of(Card(capability, 48, 1536, 100 << 10, 6 << 20, 1.5e9, 500e9))
     assert str(capability) in target.name and target.is_gpu
     assert f".target {instructions}\n" in assembly(checks.kernel_text(target.capability), target)
 
