@@ -13,7 +13,7 @@ import jitgrad.nn.functional as F
 CHUNK = 256
 """A prompt is read this many tokens at a time, which bounds the memory for attention's scores."""
 WINDOW_STEP = 64
-"""Attention looks at the filled part of the cache, rounded up to this, so that a step mostly has the last one's sizes."""
+"""Attention looks at the filled part of the cache, rounded up to this, so that most steps share their sizes."""
 
 
 def setting(config, name, *supported):
@@ -41,8 +41,9 @@ class Decoder:
         self.layers, self.context, self.cache_heads, self.head_size = layers, context, cache_heads, head_size
 
     def new_cache(self, length):
-        shape = (self.cache_heads, length, self.head_size)
-        return [[jg.zeros(shape, device=self.head.device).realize() for _ in range(2)] for _ in range(self.layers)]
+        """Keys and values for each layer, with room for so many tokens."""
+        zeros = np.zeros((self.cache_heads, length, self.head_size), np.float32)
+        return [[jg.Tensor(zeros, device=self.head.device) for _ in range(2)] for _ in range(self.layers)]
 
     def __call__(self, tokens, start, cache):
         """The logits of what follows `tokens`, which themselves follow the `start` tokens in the cache."""
@@ -58,11 +59,11 @@ class Decoder:
 
     # Each of these two compiles once, for all positions and lengths, and writes to the cache in place.
 
-    @jg.jit(dynamic_axes={"tokens": {0: "new"}, "positions": {0: "new"}, "window": 0})
+    @jg.jit(dynamic_axes={"tokens": {0: "new"}, "positions": {0: "new"}, "window": 0, "cache": {1: "room"}})
     def read(self, tokens, positions, window, cache):
         self.hidden(tokens, positions, window, cache)
 
-    @jg.jit(dynamic_axes={"window": 0})
+    @jg.jit(dynamic_axes={"window": 0, "cache": {1: "room"}})
     def step(self, token, position, window, cache):
         return self.predict(self.hidden(token, position, window, cache)[0])
 

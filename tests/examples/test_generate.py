@@ -1,6 +1,7 @@
 """The text generator on tiny checkpoints of random weights, beside NumPy."""
 
 import json
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -143,10 +144,12 @@ def test_logits_equal_numpys_and_no_length_compiles_again(tmp_path, monkeypatch,
     monkeypatch.setattr(decoders, "WINDOW_STEP", 4)
     logits = write_model(tmp_path, name)
     model, _ = generate.load_model(tmp_path, current_options().device)
-    tokens, cache, compiled = np.random.default_rng(1).integers(WORDS, size=18).tolist(), model.new_cache(18), []
-    for start, end in ((0, 3), (3, 4), (4, 5), (5, 17), (17, 18)):
-        np.testing.assert_allclose(model(tokens[start:end], start, cache).numpy(), logits(tokens[:end]), atol=1e-4)
-        compiled.append(statistics.functions_compiled)
+    tokens, compiled = np.random.default_rng(1).integers(WORDS, size=18).tolist(), []
+    for cuts in ((0, 3, 4, 5, 17, 18), (0, 1, 3, 10)):
+        cache = model.new_cache(cuts[-1])
+        for start, end in pairwise(cuts):
+            np.testing.assert_allclose(model(tokens[start:end], start, cache).numpy(), logits(tokens[:end]), atol=1e-4)
+            compiled.append(statistics.functions_compiled + statistics.functions_loaded)
     assert len(set(compiled)) == 1
 
 
