@@ -2,9 +2,10 @@
 # ruff: noqa: F403
 
 import contextlib as _contextlib
+import importlib as _importlib
 import math as _math
+import typing as _typing
 
-from jitgrad import distributed as distributed
 from jitgrad import nn as nn
 from jitgrad import optim as optim
 from jitgrad import random as random
@@ -32,3 +33,12 @@ float16, bfloat16, float32, float64 = dtypes.FLOATS
 
 e, inf, nan, pi, newaxis = _math.e, _math.inf, _math.nan, _math.pi, None
 __array_api_version__ = "2024.12"
+
+if _typing.TYPE_CHECKING:
+    from jitgrad import distributed as distributed
+else:
+
+    def __getattr__(name):
+        if name == "distributed":  # imported only when it is asked for, since under a launcher that starts MPI
+            return _importlib.import_module("jitgrad.distributed")
+        raise AttributeError(f"module 'jitgrad' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The processes of one MPI job. MPI starts when it is first needed, and only under a launcher.
+"""The processes of one MPI job. MPI starts only under a launcher, or if the user has loaded mpi4py.
 
 Before any data moves the ranks compare what they are about to do. The end of a process is compared too, so one that
 leaves early is found at the others' next collective.
@@ -22,6 +22,7 @@ from jitgrad.cpu.system import allowed_cores, usable_cores
 from jitgrad.errors import DistributedError
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")  # MPICH and its kin, Open MPI, srun
+_PROCESS_VARIABLE = "JITGRAD_RANK_PROCESS"  # a rank's children inherit the variables above, so it leaves them this
 _PATIENT_SECONDS, _NAP_SECONDS = 0.1, 1e-3  # a nap then adds at most a hundredth to the wait
 _FORWARDING_SECONDS = 0.2  # a launcher drops the output that it has not passed on when a job is aborted
 _MOST_SHOWN = 8
@@ -42,6 +43,7 @@ class World:
         self.size: int = self.data.Get_size()
         self.under_way: dict[int, tuple[Any, Any]] = {}
         """The request and the host memory of each transfer, by the address of its result."""
+        os.environ[_PROCESS_VARIABLE] = str(self.process)
         shared_cores[0] = self._share_of_cores()
         self._show_error, sys.excepthook = sys.excepthook, self._uncaught
         atexit.register(self._leave)
@@ -140,12 +142,31 @@ def _listed(items: list[Any]) -> str:
     return ", ".join([*map(str, items[:_MOST_SHOWN]), *["..."] * (len(items) > _MOST_SHOWN)])
 
 
+def _launched_ranks() -> int:
+    """How many ranks a launcher has started, at least. One that speaks PMIx tells only this one's number."""
+    sizes = [int(text) for name in _SIZE_VARIABLES if (text := os.environ.get(name, "")).isdecimal()]
+    return sizes[0] if sizes else int("PMIX_RANK" in os.environ)
+
+
+def _is_child_of_a_rank() -> bool:
+    return os.environ.get(_PROCESS_VARIABLE, own := str(os.getpid())) != own
+
+
+def join_job() -> None:
+    """Start MPI now if a launcher has started this process. No launcher notices a rank that ends before that, and the
+    others would wait for it for ever."""
+    if _launched_ranks() and not _is_child_of_a_rank():
+        world()
+
+
 @cache
 def world() -> World | None:
-    """None if this process is alone. A launcher that speaks PMIx tells only the rank."""
-    launched = next((int(text) for name in _SIZE_VARIABLES if (text := os.environ.get(name, "")).isdecimal()), 0)
-    if launched == 1 or not (launched or "PMIX_RANK" in os.environ or "mpi4py.MPI" in sys.modules):
+    """None if this process is alone."""
+    launched = _launched_ranks()
+    if launched < 2 and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
         return None
+    if _is_child_of_a_rank():
+        raise DistributedError("this process is a rank's child, and no rank itself: pass it the rank as an argument")
     try:
         mpi = import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:  # the second if it finds no MPI library
