@@ -1,4 +1,7 @@
-"""Train a small character model on a text file: python examples/train_gpt.py TEXT --checkpoint gpt.safetensors"""
+"""Train a small character model on a text file: python examples/train_gpt.py TEXT --checkpoint gpt.safetensors
+
+Started with `mpiexec -n RANKS`, the ranks share out each batch.
+"""
 
 import argparse
 import math
@@ -9,6 +12,7 @@ import numpy as np
 
 import jitgrad as jg
 import jitgrad.nn.functional as F
+from jitgrad import distributed as dist
 from jitgrad import nn, optim
 from jitgrad.errors import DeviceError
 
@@ -57,9 +61,9 @@ def read_tokens(path, encoding):
 
 
 def draw_batch(tokens, size, seed, step):
-    """Windows of the text, which depend on nothing that a checkpoint would have to hold."""
+    """This rank's windows of the text, which depend on nothing that a checkpoint would have to hold."""
     starts = np.random.default_rng([seed, step]).integers(len(tokens) - CONTEXT, size=size)
-    return tokens[starts[:, None] + np.arange(CONTEXT + 1)]
+    return tokens[starts[dist.rank() :: dist.world_size(), None] + np.arange(CONTEXT + 1)]
 
 
 def resume(path, alphabet, model, optimizer):
@@ -85,7 +89,9 @@ def parse_arguments():
     parser.add_argument("text", help="the file to learn from")
     parser.add_argument("--encoding", default="utf-8-sig", help="the file's encoding (default: UTF-8)")
     parser.add_argument("--steps", type=int, default=1000, help="the step to stop at (default: %(default)s)")
-    parser.add_argument("--batch", type=int, default=16, help="windows of text in a step (default: %(default)s)")
+    parser.add_argument(
+        "--batch", type=int, default=16, help="windows in a step, over all ranks (default: %(default)s)"
+    )
     parser.add_argument("--checkpoint", type=Path, help="the file to save to, and to resume from if it exists")
     parser.add_argument("--every", type=int, default=100, help="steps between reports and saves (default: %(default)s)")
     parser.add_argument("--sample", type=int, default=200, help="characters to write at the end (default: %(default)s)")
@@ -103,11 +109,15 @@ def main():
     parser, args = parse_arguments()
     jg.manual_seed(args.seed)
     try:
+        if args.batch % dist.world_size():
+            raise ValueError(f"--batch {args.batch} does not divide among {dist.world_size()} ranks")
         alphabet, tokens = read_tokens(args.text, args.encoding)
-        model = GPT(len(alphabet)).to(args.device)
+        model = dist.replicate(GPT(len(alphabet)).to(args.device))
         optimizer = optim.AdamW(model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.99))
         resuming = args.checkpoint and args.checkpoint.exists()
         done = resume(args.checkpoint, alphabet, model, optimizer) if resuming else 0
+        if len(set(dist.all_gather(done).tolist())) > 1:
+            raise ValueError(f"the ranks do not all see the same {args.checkpoint}")
     except (OSError, ValueError, LookupError, DeviceError) as error:
         parser.error(str(error))
 
@@ -115,6 +125,7 @@ def main():
     def train_step(windows):  # forward, backward and update: one native call
         loss = F.cross_entropy(model(windows[:, :-1]).reshape(-1, len(alphabet)), windows[:, 1:].reshape(-1))
         loss.backward()
+        dist.average_gradients(model)
         optimizer.step()
         optimizer.zero_grad()
         return loss
@@ -124,13 +135,16 @@ def main():
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(step / WARM_UP_STEPS, math.sqrt(WARM_UP_STEPS / step))
         loss = train_step(draw_batch(tokens, args.batch, args.seed, step))
         if step % args.every == 0 or step == args.steps:
-            print(f"step {step}: loss {loss.item():.6f} after {time.perf_counter() - started:.1f} s", flush=True)
+            loss = dist.all_reduce(loss, "mean")
+            if dist.rank() == 0:
+                print(f"step {step}: loss {loss.item():.6f} after {time.perf_counter() - started:.1f} s", flush=True)
             if args.checkpoint:
                 states = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-                jg.save(args.checkpoint, {"alphabet": alphabet, "step": step, **states})
+                dist.save(args.checkpoint, {"alphabet": alphabet, "step": step, **states})
 
-    with jg.no_grad():
-        print(write(model, alphabet, tokens[:CONTEXT], args.sample))
+    if dist.rank() == 0:
+        with jg.no_grad():
+            print(write(model, alphabet, tokens[:CONTEXT], args.sample))
 
 
 if __name__ == "__main__":

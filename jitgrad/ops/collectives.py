@@ -29,6 +29,7 @@ latency on a 10 Gbit/s link, while a model of a million weights still has severa
 REDUCTIONS = {"sum": Ops.ADD, "mean": Ops.ADD, "max": Ops.MAX, "min": Ops.MIN}
 TURN = "turn"
 """Tags the STORED that has the turn wait for the collectives in a gradient."""
+_MAY_COMMUNICATE = frozenset({Ops.COLLECTIVE, Ops.COMPOSITE, Ops.WHILE})
 
 Kind = Literal["all_reduce", "all_gather", "all_to_all", "broadcast"]
 
@@ -162,7 +163,7 @@ def merge_reductions(graph: UOp) -> UOp:
     runs: dict[UOp, list[UOp]] = {}
     """By the turn that the last of each gives."""
     for node in graph.toposort():
-        if isinstance(node.arg, Collective) and node.arg.request.backward:
+        if node.op is Ops.COMPOSITE and isinstance(node.arg, Collective) and node.arg.request.backward:
             continues = node.src[0] in runs and runs[node.src[0]][0].arg.request == node.arg.request
             run = runs[sign_of_end(node)] = runs.pop(node.src[0]) if continues else []
             run.append(node)
@@ -181,7 +182,7 @@ _replace_results = PatternMatcher([(UPat(Ops.RESULT, name="node"), lambda ctx, n
 def communicates(node: UOp) -> bool:
     """Whether the node is a collective, or calls a function that holds one."""
     pending = [node]
-    for each in pending:
+    for each in filter(lambda each: each.op in _MAY_COMMUNICATE, pending):
         if each.op is Ops.COLLECTIVE or isinstance(each.arg, Collective):
             return True
         if each.op is Ops.WHILE or isinstance(each.arg, Call):
