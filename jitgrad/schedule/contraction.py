@@ -84,8 +84,10 @@ def streamed_matrix(node: UOp) -> UOp | None:
         return None
     vector, matrix = sorted(node.src[0].src, key=lambda factor: points(factor.ranges))
     source, few = main_load(matrix), points(vector.ranges - matrix.ranges) <= FEW_ROWS
-    large = source and points(source.ranges) * source.dtype.itemsize >= LARGE_MATRIX_BYTES
-    return source if large and few and vector.ranges and matrix.ranges - vector.ranges else None
+    if source is None or not few or not vector.ranges or matrix.ranges <= vector.ranges:
+        return None
+    size = points(source.ranges)  # a convolution's windows overlap, and so outnumber their buffer's elements
+    return source if LARGE_MATRIX_BYTES // source.dtype.itemsize <= size <= estimate(source.src[0].arg.size) else None
 
 
 def contiguous_axis(access: UOp | None) -> UOp | None:

@@ -90,7 +90,10 @@ def _shares_of_depth(node: UOp, axes: list[UOp], target: Target) -> int:
 
 
 def _runs_down_matrix(node: UOp, target: Target) -> bool:
-    return not target.is_gpu and contiguous_axis(streamed_matrix(node)) in node.ranges and not varies_by_block(node)
+    """Whether a reduction on a CPU would read a matrix in strips, since its rows are too wide for the registers."""
+    row = None if target.is_gpu or varies_by_block(node) else contiguous_axis(streamed_matrix(node))
+    room = target.vector_registers // 2 * target.vector_bytes // node.dtype.itemsize
+    return row is not None and row in node.ranges and points([row]) > room
 
 
 def _parts_wanted(node: UOp, axes: list[UOp], target: Target) -> int:
