@@ -87,9 +87,29 @@ class CopyBox(Instruction):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MeetPair(Instruction):
-    """(): a barrier for both blocks of a cluster. Only with `ordering` do they then see what their threads wrote."""
+    """(): a barrier for all blocks of a cluster. Only with `ordering` do they then see what their threads wrote."""
 
     ordering: bool
+
+
+class MeetWarp(Instruction):
+    """(): a barrier for the threads of each warp."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MeetSome(Instruction):
+    """(): the barrier of this `number`, for the `count` threads from `first` on. They are whole warps."""
+
+    number: int
+    first: int
+    count: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fence(Instruction):
+    """(): orders this thread's accesses, as the "block", the "cluster" or the "device" sees them. A CPU has it too."""
+
+    scope: str
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -170,4 +170,7 @@ def emit_prefetch(scopes: Scopes, node: UOp) -> None:
     shape = shape_of(node.src[1])
     always = Value([constant(dtypes.bool, True)], ())
     for row in _rows(scopes, node, always, (*shape[:-1], 1), scopes.depth)[0]:
-        row.code.effect(f"call void @llvm.prefetch.p0(ptr {row.address}, i32 0, i32 3, i32 1)")
+        if scopes.target.is_gpu:
+            row.code.effect(f'call void asm sideeffect "prefetch.L2 [$0];", "l"(ptr {row.address})')
+        else:
+            row.code.effect(f"call void @llvm.prefetch.p0(ptr {row.address}, i32 0, i32 3, i32 1)")

@@ -19,6 +19,7 @@ _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "pt
 _SPACES = {"global": 1, "shared": 3}
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 _RELAXED_ARRIVAL = "barrier.cluster.arrive.relaxed"
+_FENCE_SCOPES = {"block": "cta", "cluster": "cluster", "device": "gpu"}
 _BOTH_BLOCKS = 0b11
 _WITHIN_BLOCK = 0x3FFFF
 """The bits above these, in an address of shared memory, number the blocks of a cluster."""
@@ -203,6 +204,18 @@ class _Writer:
         arrival = "fence.mbarrier_init.release.cluster; barrier.cluster.arrive" if how.ordering else _RELAXED_ARRIVAL
         self.plain(f"{arrival}.aligned; barrier.cluster.wait.aligned")
 
+    def meet_some(self, how: instructions.MeetSome) -> None:
+        before, below = (self._is_below(threads) for threads in (how.first, how.first + how.count))
+        statement = _Statement(self.code)
+        among = statement.take("i1", self.scopes.once(f"xor i1 {before}, {below}", 0))
+        statement.write(f"@{among} barrier.sync {how.number}, {how.count};")
+
+    def fence(self, how: instructions.Fence) -> None:
+        if self.scopes.target.is_gpu:
+            self.plain(f"fence.acq_rel.{_FENCE_SCOPES[how.scope]}")
+        elif how.scope == "device":  # one thread runs a whole cluster
+            self.code.effect("fence acq_rel")
+
     def stagger(self, how: instructions.Stagger) -> None:
         """The loop never repeats. Without it ptxas moves the barrier past all the work that is meant to overlap."""
         statement = _Statement(self.code)
@@ -307,6 +320,9 @@ _TABLE: dict[type[instructions.Instruction], Callable[..., list[str] | None]] = 
     instructions.ResetSignal: _Writer.reset_signal,
     instructions.CopyBox: _Writer.copy_box,
     instructions.MeetPair: _Writer.meet_pair,
+    instructions.MeetWarp: lambda writer, how: writer.plain("bar.warp.sync -1"),
+    instructions.MeetSome: _Writer.meet_some,
+    instructions.Fence: _Writer.fence,
     instructions.Stagger: _Writer.stagger,
     instructions.Arrive: _Writer.arrive,
     instructions.AwaitSignal: _Writer.await_signal,

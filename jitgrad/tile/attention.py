@@ -113,7 +113,7 @@ class PipelinedChain:
         sizes = {chain.rows: self.height, chain.keys: self.step}
         sizes = {own: sizes.get(own, self.totals.width), depth: sizes.get(depth) or padded(depth)}
         is_left = own is chain.rows
-        feed = feed_for(self.scores, self.schedule, operand, sizes, 1 if is_left else self.pipeline.slots, is_left)
+        feed = feed_for(self.scores, self.pipeline, operand, sizes, 1 if is_left else self.pipeline.slots, is_left)
         first = self.feeds.setdefault((feed.value, feed.along, feed.sheet.layout), feed)
         return replace(first.sheet, turned=feed.sheet.turned)
 

@@ -88,6 +88,7 @@ class Builder:
         self._last_writes: dict[UOp, UOp] = {}
         self._scratches = self._barriers = 0
         self._shared: list[UOp] = []
+        self._watched: dict[UOp, list[UOp]] = {}
 
     def finish(self) -> UOp:
         return UOp(Ops.BLOCK, dtypes.void, self._blocks.pop())
@@ -104,7 +105,15 @@ class Builder:
     def barrier(self) -> None:
         self._barriers += 1
         self._blocks[-1].append(UOp(Ops.BARRIER, dtypes.void, (), self._barriers))
-        self._last_writes.update(dict.fromkeys(self._shared, self._blocks[-1][-1]))
+        self.order(self._blocks[-1][-1])
+
+    def order(self, statement: UOp) -> None:
+        """After this statement, loads may see what other threads have stored."""
+        self._last_writes.update(dict.fromkeys((*self._shared, *self._watched), statement))
+
+    def watch(self, memory: UOp) -> None:
+        """Loads from it now see earlier stores, those of earlier passes of the loops that are open here too."""
+        self._watched[memory] = self._counters.copy()
 
     @property
     def in_loop(self) -> bool:
@@ -130,7 +139,8 @@ class Builder:
         """The memory as a read at this point sees it."""
         again = again or memory.arg.space == "shared"
         written = [self._last_writes[memory]] if memory in self._last_writes else []
-        after = (written if again or memory.arg.space == "scratch" else []) + (self._counters if again else [])
+        counters = self._counters if again else self._watched.get(memory, [])
+        after = (written if counters or memory.arg.space == "scratch" else []) + counters
         return UOp(Ops.AFTER, memory.dtype, (memory, *after)) if after else memory
 
     def issue(self, instruction: Instruction, *sources: UOp, dtype: DType = dtypes.void) -> UOp:

@@ -49,7 +49,7 @@ class Corner:
     def bind(self, scope: Scope, axis: UOp, offset: Index, size: int, lanes: Index = 0) -> Scope:
         """`scope` with an axis at `offset` in the block, which covers `size` steps of it."""
         start, extent = self.origins[axis] + offset, self.scope.index(extent_of(axis))
-        inside = extent % size == 0 and upper(self.origins[axis] - extent) < 0
+        inside = extent % size == self.origins[axis] % size == 0 and upper(self.origins[axis] - extent) < 0
         whole = extent % (upper(lanes) + 1) == 0
         valid = TRUE if inside else nonnegative(extent - 1 - (start if whole else start + lanes))
         return scope.bind(axis, Binding(start + lanes, start, valid))

@@ -20,7 +20,7 @@ from jitgrad.ir.instructions import Await, Commit, Publish, Queue, StoreBox
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.shapes import element_count
 from jitgrad.schedule.legality import MAX_RUN
-from jitgrad.schedule.loops import Dots, Kind, Schedule
+from jitgrad.schedule.loops import Dots, Kind, Pipeline, Schedule
 from jitgrad.schedule.matrices import Matrices, lies_along, map_axes, tensor_map
 from jitgrad.schedule.ranges import extent_of
 from jitgrad.tile.builder import Builder, State, positions, reduce
@@ -58,9 +58,8 @@ def dot_for(builder: Builder, schedule: Schedule, rows: UOp, columns: UOp) -> Do
     return DOTS[schedule.pipeline.dots](builder, *sizes, *threads)
 
 
-def feed_for(dot: Dot, schedule: Schedule, operand: UOp, sizes: dict[UOp, int], slots: int, is_left: bool) -> Feed:
+def feed_for(dot: Dot, pipeline: Pipeline, operand: UOp, sizes: dict[UOp, int], slots: int, is_left: bool) -> Feed:
     """`sizes` are the block's along the operand's own axis, and then along the reduction."""
-    assert schedule.pipeline is not None
     own, depth = sizes
     value = dot.staged(operand)
     along = lies_along(value, depth, own)
@@ -68,8 +67,9 @@ def feed_for(dot: Dot, schedule: Schedule, operand: UOp, sizes: dict[UOp, int], 
     if dot.by_groups and length > WIDEST_PANEL and along is own:  # the copy engine is fastest on whole lines of banks
         length += -length % WIDEST_PANEL
     sheet = Sheet.new(dot.builder, value, dot.layout(sizes[across], length, is_left), slots)
-    paired = schedule.pipeline.paired and not is_left
-    return Feed(value, along, across, replace(sheet, turned=along is own), schedule.pipeline.copies, paired)
+    return Feed(
+        value, along, across, replace(sheet, turned=along is own), pipeline.copies, pipeline.paired and not is_left
+    )
 
 
 class PipelinedContract:
@@ -96,7 +96,7 @@ class PipelinedContract:
         self.dot = dot_for(builder, self.schedule, *self.pieces[:2])
         sizes = ({axis: self.sizes[axis] for axis in (own, found.depth)} for own in (found.rows, found.columns))
         sides = zip(found.operands, sizes, (self.pipeline.slots,) * 2, (True, False), strict=True)
-        self.feeds = [feed_for(self.dot, self.schedule, *side) for side in sides]
+        self.feeds = [feed_for(self.dot, self.pipeline, *side) for side in sides]
         task, self.rank = divide(task, self.cluster)
         turns = 1 if self.abreast == self.tiles else ceil_div(self.tiles - task, upper(self.abreast))
         steps = ceil_div(self._corner(task).scope.index(extent_of(found.depth)), self.sizes[found.depth])

@@ -165,6 +165,12 @@ class Units:
             if how.ordering:
                 traffic.clear()
 
+    def meet_some(self, how: instructions.MeetSome | instructions.MeetWarp) -> None:
+        """Their earlier accesses are forgotten, so a later race with a thread outside them goes unseen."""
+        first, count = (how.first, how.count) if isinstance(how, instructions.MeetSome) else (0, self.threads.count)
+        for users in (each for traffic in self.traffic.values() for each in (traffic.readers, traffic.writers)):
+            users[(users == Traffic.SEVERAL) | ((first <= users) & (users < first + count))] = Traffic.NONE
+
     def stagger(self, how: instructions.Stagger) -> None:
         for traffic in self.traffic.values() if how.early else ():
             traffic.readers[:] = Traffic.NONE
@@ -238,6 +244,9 @@ _MEANINGS: dict[type[instructions.Instruction], Callable[..., Array | None]] = {
     instructions.ResetSignal: Units.reset_signal,
     instructions.CopyBox: Units.copy_box,
     instructions.MeetPair: Units.meet_pair,
+    instructions.MeetWarp: Units.meet_some,
+    instructions.MeetSome: Units.meet_some,
+    instructions.Fence: lambda units, how: None,
     instructions.Stagger: Units.stagger,
     instructions.Arrive: Units.arrive,
     instructions.AwaitSignal: Units.await_signal,
