@@ -1,0 +1,74 @@
+"""A matmul written as a tile kernel, beside the built-in one.
+
+python -m benchmarks.tile_matmul [--device cuda] [--dtype bfloat16] [MxKxN ...]
+"""
+
+import argparse
+import statistics
+import time
+from functools import partial
+
+import jitgrad as jg
+from jitgrad import kernel as k
+from jitgrad.engine.devices import device_named
+from jitgrad.engine.search.race import ratio, take_turns
+
+
+@k.kernel
+def matmul_kernel(a, b, out, rows, columns, depth, stages):
+    row, column = k.block_id(0) * rows, k.block_id(1) * columns
+
+    def step(number, total):
+        at = number * depth
+        return k.dot(a[row : row + rows, at : at + depth], b[at : at + depth, column : column + columns], total)
+
+    total = k.loop(0, k.ceil_div(a.shape[1], depth), step, k.zeros((rows, columns)), stages)
+    out[row : row + rows, column : column + columns] = total
+
+
+@k.autotune(
+    dict(rows=256, columns=256, depth=256),  # for a CPU's second cache
+    dict(rows=512, columns=128, depth=512),
+    dict(rows=128, columns=256, depth=16),  # for a GPU's multiply-adds
+    dict(rows=128, columns=128, depth=32),
+    dict(rows=128, columns=64, depth=32),
+    dict(rows=128, columns=256, depth=64),  # for its tensor cores
+    dict(rows=128, columns=128, depth=64),
+    dict(rows=128, columns=64, depth=64),
+)
+def matmul(a, b, rows, columns, depth):
+    shape = a.shape[0], b.shape[1]
+    grid = k.ceil_div(shape[0], rows), k.ceil_div(shape[1], columns)
+    return matmul_kernel(a, b, k.Output(shape, a.dtype), rows, columns, depth, stages=4, grid=grid, threads=256)
+
+
+SIZES = {
+    "cpu": ["1024x1024x1024", "1000x1000x1000", "1007x954x990", "771x1301x1153"],
+    "cuda": ["1024x1024x1024", "4096x4096x4096", "4417x5576x5048", "3279x2962x2660"],
+}
+SECONDS, REPEATS = 1.5, 8
+
+
+def compare(size, dtype, device):
+    rows, depth, columns = map(int, size.split("x"))
+    a, b = (
+        jg.Tensor.randn(*shape, device=device).astype(dtype).realize() for shape in ((rows, depth), (depth, columns))
+    )
+    calls = [partial(jg.jit(function), a, b) for function in (matmul, jg.matmul)]
+    ours, theirs = (call().astype(jg.float32) for call in calls)
+    error = (((ours - theirs) ** 2).sum() / (theirs**2).sum()).sqrt().item()
+    rivals = [partial(device_named(device).seconds, [call], REPEATS) for call in calls]
+    times = [[each[0] for each in taken] for taken in take_turns(rivals, time.perf_counter() + SECONDS)]
+    ours, theirs = (f"{statistics.median(each) * 1e6:9,.1f} us" for each in times)
+    print(f"{size:>16} {dtype!s:9} tiles {ours}  built in {theirs}  {ratio(*times):.2f}x  error {error:.0e}", end="  ")
+    print(matmul.choose(a, b), flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", nargs="*")
+    parser.add_argument("--device", choices=SIZES, default="cpu")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    arguments = parser.parse_args()
+    for size in arguments.sizes or SIZES[arguments.device]:
+        compare(size, getattr(jg, arguments.dtype), arguments.device)
