@@ -60,9 +60,13 @@ class Stopwatch:
         return [step for step in self.program.steps if not isinstance(step, Jump | Require)]
 
     def steps(self, replan: Callable[[Job], Plan] = plan_function) -> list[Step]:
-        """What those were made from. Code from the disk cache has no plan, and eager code's has no source lines."""
+        """What those were made from.
+
+        Code from the disk cache has no plan. Eager code's may have no source lines, or those of equal code elsewhere.
+        """
         plan = self._plan and self._plan()
-        if plan is None or not any(kernel.origins for kernel in plan.kernels()):
+        lines = {origin for kernel in plan.kernels() for origin in kernel.origins} if plan else set()
+        if plan is None or lines.isdisjoint(result.origin for result in self.job.function.results):
             plan = replan(self.job)
         return list(working_steps(plan.preparation if self.prepares else plan.steps))
 

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,6 @@ from jitgrad.ir.uop import Origin
 from jitgrad.runtime.lifetime import immortal
 
 _OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<jitgrad")
-_stood_for = ContextVar[Origin | None]("jitgrad origin", default=None)
 
 
 @dataclass(slots=True)
@@ -64,20 +62,8 @@ def phase(kind: str, name: str = "") -> Iterator[Span]:
             log.append(span)
 
 
-@contextmanager
-def standing_for(origin: Origin) -> Iterator[None]:
-    """A block that runs a part of a program which is not in Python, such as one node of a model's file."""
-    token = _stood_for.set(origin)
-    try:
-        yield
-    finally:
-        _stood_for.reset(token)
-
-
 def users_line() -> Origin:
-    """The innermost line of this thread's stack that is not jitgrad's, or what the block stands for."""
-    if (origin := _stood_for.get()) is not None:
-        return origin
+    """The innermost line of this thread's stack that is not jitgrad's."""
     frame = sys._getframe(1)
     while (file := frame.f_code.co_filename).startswith(_OUR_FILES) and frame.f_back is not None:
         frame = frame.f_back

@@ -288,7 +288,7 @@ def admit(node: UOp, uses: Collection[Use]) -> Role | None:
     """Record that a node joins its readers' kernels, and give the role of its sources where that changes."""
     for site in {use.site for use in uses}:
         site.nodes += length_of(node)
-        if node.origin:
+        if node.origin and node.src and node.op not in MOVEMENT:  # constants and their broadcasts serve many lines
             site.origins.add(node.origin)
     if node.op is not Ops.REDUCE:
         return None

@@ -73,7 +73,7 @@ def update_in_place(plan: Plan) -> Plan:
         if output not in pairs:
             axes = ranges_over((old.arg.size,))[0]
             copy_back = store(old, dense_offset(axes), load(output, dense_offset(axes)), axes)
-            steps.append(Kernel.of(copy_back, reason="the old value was still needed"))
+            steps.append(Kernel.of(copy_back, reason="it takes its new value only now that nothing needs the old"))
     updated = {output for output, _ in plan.updates}
     return replace(plan.with_steps(steps), outputs=tuple(o for o in plan.outputs if o not in updated), updates=())
 

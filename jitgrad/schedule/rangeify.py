@@ -30,7 +30,7 @@ Updates = tuple[tuple[int, int], ...]
 PlanFunction = Callable[[Function, Updates], Plan]
 
 _ALWAYS_STORED = {
-    Ops.SCATTER: "it is written piece by piece",
+    Ops.SCATTER: "a scatter or an assignment writes into it",
     Ops.CUMULATIVE: "each element needs the one before",
     Ops.RESULT: "a loop carries it",
 }
@@ -55,7 +55,12 @@ class Piece:
 
 class Rangeify:
     def __init__(
-        self, function: Function, constants: frozenset[int], target: Target, plan_function: PlanFunction
+        self,
+        function: Function,
+        updates: Updates,
+        constants: frozenset[int],
+        target: Target,
+        plan_function: PlanFunction,
     ) -> None:
         self.target, self.plan_function = target, plan_function
         self.plan = Plan((), (), ())
@@ -75,9 +80,9 @@ class Rangeify:
         inputs = tuple(self._fix_layout(param, "").memory for param in function.params)
         self.fixed = frozenset(inputs[number] for number in constants)
         self.copies: list[tuple[UOp, Layout, Piece]] = []
-        self.plan = replace(
-            self.plan, inputs=inputs, constants=self.fixed, outputs=tuple(map(self._own_buffer, function.results))
-        )
+        updated = dict(updates)
+        outputs = tuple(self._own_buffer(result, n in updated) for n, result in enumerate(function.results))
+        self.plan = replace(self.plan, inputs=inputs, constants=self.fixed, outputs=outputs)
 
     def run(self) -> Plan:
         for node in reversed(self.order):
@@ -98,9 +103,9 @@ class Rangeify:
             self.layouts[node], self.reasons[node] = self._new_layout(node), reason
         return self.layouts[node]
 
-    def _own_buffer(self, result: UOp) -> UOp:
+    def _own_buffer(self, result: UOp, is_update: bool) -> UOp:
         if result not in self.layouts:
-            return self._fix_layout(result, "it is a result").memory
+            return self._fix_layout(result, "it is a tensor's new value" if is_update else "it is a result").memory
         self.copies.append((result, self._new_layout(result), self._piece(result)))
         return self.copies[-1][1].memory
 
@@ -115,9 +120,9 @@ class Rangeify:
     def _decide(self, node: UOp) -> None:
         uses = self.uses.pop(node, {})
         if node.op is Ops.CHECK:
-            self._fix_layout(node.src[1], "it is an index check")
+            self._fix_layout(node.src[1], "it says whether the indices are in range")
         for source in node.src if node.op is Ops.STORED else ():
-            self._fix_layout(source, "its algorithm keeps it")
+            self._fix_layout(source, "its operation's algorithm keeps it between two steps")
         if node.op is Ops.COLLECTIVE:
             for each in (node, *node.src):
                 self._fix_layout(each, "it passes between ranks")
@@ -307,7 +312,7 @@ def rangeify(
     function: Function, updates: Updates, constants: frozenset[int], target: Target, plan_function: PlanFunction
 ) -> Plan:
     """`plan_function` plans the condition and the body of each loop."""
-    plan = Rangeify(function, constants, target, plan_function).run()
+    plan = Rangeify(function, updates, constants, target, plan_function).run()
     steps = [step for step in plan.steps if not isinstance(step, Kernel) or not _is_empty(step)]
     return replace(
         plan.with_steps(steps),

@@ -1,11 +1,14 @@
 """`inspect_ir` gives text for each level and target, and changes nothing."""
 
+import re
+
 import numpy as np
 import pytest
 
 import jitgrad as jg
 import jitgrad.nn.functional as F
 from jitgrad import Tensor, nn, optim
+from jitgrad.explore.inspection import Lowering
 
 
 def layer(x, w):
@@ -62,3 +65,63 @@ def test_debug_2_prints_each_kernel_with_its_rates(capsys):
     np.testing.assert_allclose(result.numpy(), 1 / 64)
     lines = [line for line in capsys.readouterr().err.splitlines() if "GFLOP/s" in line and "GB/s" in line]
     assert [line[:2] for line in lines] == ["r_", "r_"]
+
+
+def test_debug_2_shows_the_kernels_inside_a_loop(capsys):
+    jg.jit(lambda x: jg.while_loop(lambda v: v.sum() < 16000, lambda v: v * 2, x), debug=2)(ARGUMENTS[0])
+    turns = [line.split(" in ")[1] for line in capsys.readouterr().err.splitlines() if "turns" in line]
+    assert set(turns) == {"4 turns", "3 turns"}
+
+
+def reasons(text):
+    pairs = re.findall(r"# (m[\dm, ]+?)(?: each)? stored because (.+)", text)
+    return {name: reason for names, reason in pairs for name in names.split(", ")}
+
+
+def test_each_result_of_a_joined_kernel_has_its_own_reason():
+    def both(x, w):
+        weights = x.softmax()
+        return weights.sum(axis=1), weights @ w, weights.T @ x
+
+    text = jg.inspect_ir(both, *ARGUMENTS, target="avx2")
+    results = set(re.search(r"gives (.*)", text)[1].split(", "))
+    assert {name for name, reason in reasons(text).items() if reason == "it is a result"} == results
+    assert len(reasons(text)) > text.count("kernel ")
+
+
+def training_step():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 81, 5))
+    optimizer = optim.Adam(model.parameters())
+
+    def step(x, labels):
+        optimizer.zero_grad()
+        (loss := F.cross_entropy(model(x), labels)).backward()
+        optimizer.step()
+        return loss
+
+    return step, np.ones((4, 3, 9, 9), np.float32), np.zeros(4, np.int64)
+
+
+def attention():
+    return lambda q: F.scaled_dot_product_attention(q, q, q), np.ones((1, 4, 1024, 64), np.float16)
+
+
+def long_reductions():
+    return lambda x: (x.sum(), x.cumulative_sum(0), x.sort()), np.ones(300_000, np.float32)
+
+
+@pytest.mark.parametrize("target", ["avx2", "sm_90a"])
+@pytest.mark.parametrize("case", [training_step, attention, long_reductions])
+def test_every_stored_buffer_has_a_reason(case, target):
+    function, *arguments = case()
+    lowering = Lowering(function, tuple(arguments), {}, target)
+    plan, told = lowering.plan, reasons(lowering.schedule())
+    for step in (*plan.preparation, *plan.steps):
+        for memory in step.writes:
+            reason = told[f"m{memory.arg.number}"]
+            assert reason != "it is a result" or memory in plan.outputs
+            assert memory not in plan.inputs or "new value" in reason
+
+
+def test_a_group_says_why_it_is_one():
+    assert "# grouped so that" in jg.inspect_ir(*attention(), target="avx2")
