@@ -18,13 +18,31 @@ from jitgrad.ir.affine import TRUE, upper
 from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import toposort
-from jitgrad.schedule.contraction import COPY_COST, Contraction, contiguous_axis, main_load, move_cost
+from jitgrad.schedule.contraction import (
+    COPY_COST,
+    SHORT_AXIS_COST,
+    Contraction,
+    contiguous_axis,
+    main_load,
+    may_be_short,
+    move_cost,
+)
 from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.legality import MAX_RUN
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
 from jitgrad.schedule.matrices import narrowed
 from jitgrad.schedule.plan import Kernel, varies_by_block
-from jitgrad.schedule.ranges import distance, extent_of, nodes_of, points, stride_of
+from jitgrad.schedule.ranges import (
+    distance,
+    extent_of,
+    fewest_points,
+    is_fixed,
+    is_open,
+    new_range,
+    nodes_of,
+    points,
+    stride_of,
+)
 from jitgrad.tile.contract import narrows_last_panel
 
 FMA_LATENCY = 4
@@ -39,6 +57,8 @@ SHARING_CYCLES = 6
 TASK_CYCLES = 40
 MAX_RESTAGING = 4
 """An operand that more tasks than this would each stage is staged once, by a kernel of its own."""
+OPEN_BLOCK = 128
+"""How much of a run-time axis of the register tile a task takes: enough to hide fetching the other operand again."""
 _ACCESSES = (Ops.LOAD, Ops.STORE)
 
 
@@ -50,6 +70,26 @@ class RegisterTile:
     columns: UOp
     height: int
     width: int
+
+
+class Side(NamedTuple):
+    """The rows or the vectors that register tiles cover. Unless it `is_fixed`, `length` is the most in a task."""
+
+    length: int
+    is_fixed: bool
+
+    @staticmethod
+    def of(axis: UOp, lanes: int) -> Side:
+        length = tile_count(axis, lanes)
+        return Side(min(length, -(-OPEN_BLOCK // lanes)) if may_be_short(axis) else length, is_fixed(axis))
+
+    def tiles(self, size: int, narrows: bool = True) -> list[tuple[int, int]]:
+        """How many tiles of which size cover it."""
+        whole, left = divmod(self.length, size)
+        if self.is_fixed:
+            return [(whole, size), (1, left)] if left and narrows else [(whole + bool(left), size)]
+        half = max(size // 2, 1)
+        return [(whole, size), (-(-left // half), half)]
 
 
 class Cut(NamedTuple):
@@ -94,9 +134,11 @@ class ContractPlanner:
                 moves = points(contraction.fold.ranges - {columns}) * sum(move_cost(each, columns) for each in accesses)
                 if right not in self.constant:
                     moves += points(right.ranges - {columns}) * move_cost(main_load(right), columns)
-                static = isinstance(extent_of(columns), int)
-                cycles, height, width = _best_shape(points([rows]), vectors, static, self.target.vector_registers)
+                down, across = Side.of(rows, 1), Side.of(columns, self.lanes)
+                cycles, height, width = _best_shape(down, across, self.target.vector_registers)
+                cycles *= tile_count(rows, 1) / down.length * vectors / across.length
                 cycles *= points(contraction.fold.ranges - {rows, columns}) * steps * (1 + 0.05 * rank)
+                cycles *= 1 + SHORT_AXIS_COST * (may_be_short(rows) + may_be_short(columns))
                 yield RegisterTile(rows, columns, height, width), cycles + vectors * moves / 2
 
     def _distance_in_output(self, axis: UOp) -> tuple[int, int]:
@@ -157,7 +199,7 @@ class ContractPlanner:
 
     def _streams(self) -> bool:
         """Whether packed weights pass through once, panel by panel, while the left operand stays in the cache."""
-        rows = points(self.contraction.own_axes(self.left))
+        rows = points(map(self._planned, self.contraction.own_axes(self.left)))
         weights = points(self.right.ranges) * self.itemsize
         stays = rows * self.depth * self.itemsize <= self.target.l2_bytes // 2
         return self.right in self.constant and stays and weights > self.target.l2_bytes // 4
@@ -211,7 +253,11 @@ class ContractPlanner:
         contraction, cores, steps = self.contraction, self.target.cores, self._steps()
         rows, columns = ({a: steps[a] for a in steps if a in contraction.own_axes(o)} for o in (self.left, self.right))
         batch = dict.fromkeys((axis for axis in steps if axis not in rows and axis not in columns), 1)
-        options = [_cuts(group, cores) for group in (batch, rows, columns)]
+        planned = {axis: self._planned(axis) for axis in steps}
+        options = [_cuts({planned[a]: n for a, n in group.items()}, cores) for group in (batch, rows, columns)]
+        for place, axis in ((1, self.tile.rows), (2, self.tile.columns)):
+            if may_be_short(axis) and len(options[3 - place]) > 1:  # the other side must keep the threads busy
+                options[place] = options[place][:1]
         if any(axis.src[0].ranges for axis in self.reduction):  # each task has a part of the reduction
             options[0] = options[0][-1:]
         if self._streams():
@@ -223,6 +269,7 @@ class ContractPlanner:
         left_cycles = COPY_COST / 2 if copies[0] else READ_CYCLES
         right_cycles = move_cost(main_load(self.right), self.tile.columns) / 2 if copies[1] else READ_CYCLES
         whole, room = points(contraction.fold.ranges), self.target.l2_bytes // (4 * self.itemsize)
+        share = points(planned.values()) / max(whole, 1)
         length, keeps_sums = points(self.reduction) / self.lanes, self._keeps_sums()
 
         def time(cuts: tuple[Cut, ...]) -> float:
@@ -237,12 +284,18 @@ class ContractPlanner:
             )
             crowding = sum(max(0, size / room - 1) * (0.05 if size < 2 * room else 10) for size in held)
             rounds = -(-tasks // cores) + 0.1 * (cores > 1)  # a late thread delays the others by part of a task
-            shared = 0 if tasks == 1 else self._shared_elements(cuts) / self.lanes * SHARING_CYCLES / cores
+            shared = 0 if tasks == 1 else self._shared_elements(cuts) * share / self.lanes * SHARING_CYCLES / cores
             return (each * rounds + shared + FORK_CYCLES * (tasks > 1) / 2) * (1 + crowding)
 
-        return {
-            axis: count for each in min(itertools.product(*options), key=time) for axis, count in each.tiles.items()
-        }
+        best = {axis: n for each in min(itertools.product(*options), key=time) for axis, n in each.tiles.items()}
+        return {axis: best[planned[axis]] for axis in (*batch, *rows, *columns)}
+
+    def _planned(self, axis: UOp) -> UOp:
+        """An axis at the length that its tasks are cut for. One that turns out longer makes more such tasks."""
+        if not is_open(axis):
+            return axis
+        is_tiled = may_be_short(axis) and axis in (self.tile.rows, self.tile.columns)
+        return new_range(axis.arg, OPEN_BLOCK if is_tiled else fewest_points([axis]))
 
     def _shared_elements(self, cuts: tuple[Cut, ...]) -> int:
         """What passes between cores, given that the kernels before and after give each core a run of whole rows."""
@@ -271,26 +324,21 @@ class ContractPlanner:
 
 
 @cache
-def _best_shape(rows: int, vectors: int, static: bool, registers: int) -> tuple[float, int, int]:
+def _best_shape(rows: Side, vectors: Side, registers: int) -> tuple[float, int, int]:
     """The cycles of one step of the reduction over so many rows and vectors, with the best tile's height and width."""
 
     def cycles(height: int, width: int) -> float:
-        def panel(width: int) -> float:
-            return rows // height * _step_cycles(height, width) + _step_cycles(rows % height, width)
+        across = vectors.tiles(width, narrows_last_panel(vectors.length, width))
+        copies = list(itertools.product(rows.tiles(height), across))  # each is compiled
+        return sum(m * n * _step_cycles(h, w) for (m, h), (n, w) in copies) * (1 + 0.005 * len(copies))
 
-        last = vectors % width if static and narrows_last_panel(vectors, width) else width * bool(vectors % width)
-        copies = (1 + bool(rows % height)) * (1 + (0 < last < width))  # each is compiled
-        return (vectors // width * panel(width) + panel(last)) * (1 + 0.005 * copies)
-
-    widths = range(1, min(vectors, MAX_WIDTH) + 1)
-    shapes = ((h, w) for w in widths for h in range(1, min((registers - 1) // w - 1, MAX_HEIGHT, max(rows, 1)) + 1))
+    widths, tallest = range(1, min(vectors.length, MAX_WIDTH) + 1), min(MAX_HEIGHT, max(rows.length, 1))
+    shapes = ((h, w) for w in widths for h in range(1, min((registers - 1) // w - 1, tallest) + 1))
     return min((cycles(height, width), height, width) for height, width in shapes)
 
 
 def _step_cycles(height: int, width: int) -> float:
     """One step of the reduction on a tile: two multiply-adds or two loads a cycle, and a vector from L2 in two."""
-    if not height or not width:
-        return 0
     busy = max(height * width / 2, (height + width) * 0.6, READ_CYCLES * width, FMA_LATENCY)
     return busy + 0.03 * (height + 2 * width) + 0.2
 

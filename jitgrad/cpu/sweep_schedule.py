@@ -17,7 +17,7 @@ from jitgrad.schedule.axes import Axes
 from jitgrad.schedule.contraction import contiguous_axis, main_load, streamed_matrix
 from jitgrad.schedule.cost import HEAVY, OP_COSTS
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
-from jitgrad.schedule.ranges import extent_of, is_tiny, kept_extent, points, stride_of
+from jitgrad.schedule.ranges import extent_of, is_open, is_tiny, kept_extent, points, stride_of
 from jitgrad.tile.builder import CACHE_LINE
 from jitgrad.tile.sweeps import RUN_LENGTH
 
@@ -26,6 +26,8 @@ MAX_UNROLLED = 49
 SHARING_ROWS = 4
 """Rows that share their loads. More than this gain little, and lengthen the code."""
 INSTRUCTIONS_A_CYCLE = 2
+OPEN_TASK_CYCLES = 2 * FORK_CYCLES
+"""The size of a task where run-time sizes decide how many there are: the least for which a second thread pays."""
 MEMORY_BYTES_A_CYCLE = 8
 """What one core gets from memory."""
 
@@ -197,13 +199,13 @@ class SweepPlanner:
         """For each axis that is cut into tasks."""
         parallel = {axis: sizes[axis] for axis in self.order if axis in self.axes.rows}
         waiting = sum(points(load.ranges) * load.dtype.itemsize for load in self.streamed) / MEMORY_BYTES_A_CYCLE
-        counts = cut(parallel, tasks_wanted(max(self.cycles, waiting), self.target))
-        for axis, size in parallel.items():
-            if upper(extent_of(axis)) > points([axis]):  # it may be far longer than it is taken to be
-                counts[axis] = max(1, int(tile_count(axis, size) * 8 * FORK_CYCLES / max(self.cycles, 1)))
-            elif counts[axis] == tile_count(axis, size):
-                del counts[axis]
-        return counts
+        cycles = max(self.cycles, waiting, 1)
+        counts = cut(parallel, tasks_wanted(cycles, self.target))
+        for axis, size in parallel.items() if any(map(is_open, parallel)) else ():
+            tiles = tile_count(axis, size)
+            counts[axis] = max(1, int(tiles * OPEN_TASK_CYCLES / cycles))
+            cycles *= min(counts[axis] / tiles, 1)
+        return {a: count for a, count in counts.items() if is_open(a) or count < tile_count(a, parallel[a])}
 
     def schedule(self) -> Schedule:
         lanes = {axis: min(self.costs.lanes, _power_of_two_from(upper(extent_of(axis)))) for axis in self.vectors}

@@ -42,7 +42,7 @@ class Group:
 
     operands: tuple[UOp, ...]
     calls: tuple[Call, ...]
-    blocks: int
+    blocks: Index
 
 
 @dataclass(frozen=True, slots=True)

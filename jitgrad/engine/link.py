@@ -17,6 +17,7 @@ from jitgrad.ir.target import Target
 from jitgrad.runtime import program
 from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require
 from jitgrad.schedule.arena import Arena
+from jitgrad.schedule.plan import BLOCK
 from jitgrad.schedule.ranges import estimate
 
 UNKNOWN_WORK = 10**9
@@ -25,7 +26,7 @@ UNKNOWN_WORK = 10**9
 
 class Linker:
     def __init__(self, blueprint: Blueprint, sizes: Mapping[str, int], target: Target) -> None:
-        self.blueprint, self.sizes, self.threads = blueprint, sizes, target.cores
+        self.blueprint, self.sizes, self.target = blueprint, sizes, target
         self.device = device_named(target.device)
         self.steps: list[program.Step] = []
         self.work = self.scratch_bytes = 0
@@ -40,7 +41,9 @@ class Linker:
         self.steps, self.work, self.scratch_bytes = [], 0, 0
         arena_bytes = self._add(steps, places, 0)
         owners = (self.blueprint.libraries, self.blueprint.binaries)
-        threads = 1 if self.sizes and self.work < 2 * FORK_CYCLES else self.threads
+        # Only the caller's scratch has no limit, and a group's grows with the run-time sizes.
+        is_alone = self.work < 2 * FORK_CYCLES or self.scratch_bytes > self.target.max_scratch_bytes
+        threads = 1 if self.sizes and is_alone else self.target.cores
         return Program(tuple(self.steps), arguments, arena_bytes, self.scratch_bytes, threads, self.work, owners)
 
     def arena(self, steps: Sequence[Step], fixed: Collection[UOp]) -> Arena[Hashable]:
@@ -73,13 +76,17 @@ class Linker:
             elif isinstance(step, Group):
                 self._group(step, place)
             else:
-                sizes = {a: Operand("literal", self.sizes[a.arg.name]) for a in step.operands if a.op is Ops.SIZE}
-                numbers = sizes | {a: Operand("literal", a.arg) for a in step.operands if a.op is Ops.CONST}
-                operands = tuple(numbers.get(argument) or place(argument) for argument in step.operands)
+                sizes = any(argument.op is Ops.SIZE for argument in step.operands)
+                operands = tuple(self._operand(argument, place) for argument in step.operands)
                 self.steps.append(Launch(self._address(step), operands, evaluate(step.tasks, self.sizes), step.needs))
                 self.scratch_bytes = max(self.scratch_bytes, step.needs.scratch_bytes)
                 self.work += UNKNOWN_WORK if step.cycles is None else self._scaled(step) if sizes else step.cycles
         return arena.size
+
+    def _operand(self, argument: UOp, place: Callable[[UOp], Operand]) -> Operand:
+        if argument.op is Ops.MEMORY:
+            return place(argument)
+        return Operand("literal", self.sizes[argument.arg.name] if argument.op is Ops.SIZE else argument.arg)
 
     def _scaled(self, call: Call) -> int:
         """A kernel's cycles were counted for likely sizes. Its work grows as its buffers do, or for small ones less."""
@@ -96,11 +103,13 @@ class Linker:
         def operand(argument: UOp) -> tuple[Source, Operand]:
             if argument in arena.offsets:
                 return Source.SCRATCH, Operand("literal", arena.offsets[argument])
-            return (Source.TASK, Operand("literal")) if argument.op is Ops.SIZE else (Source.NOTHING, place(argument))
+            if argument.op is Ops.SIZE and argument.arg.name == BLOCK:
+                return Source.TASK, Operand("literal")
+            return Source.NOTHING, self._operand(argument, place)
 
         members = [Member(self._address(call), list(map(operand, call.operands))) for call in group.calls]
         self.scratch_bytes = max(self.scratch_bytes, *(arena.size + call.needs.scratch_bytes for call in group.calls))
-        self.steps.append(launch_group(members, group.blocks, arena.size))
+        self.steps.append(launch_group(members, evaluate(group.blocks, self.sizes), arena.size))
         self.work += UNKNOWN_WORK
 
     def _repeat(self, loop: Repeat, operands: list[Operand], flag: Operand, base: int) -> None:

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.target import Target
-from jitgrad.schedule.ranges import distance, estimate, extent_of, nodes_of, points
+from jitgrad.schedule.ranges import distance, estimate, extent_of, fewest_points, is_open, nodes_of, points
 
 COPY_COST = 8
 TRANSPOSE_COST = 14
 GATHER_COST = 50
 """For each vector moved, in multiply-adds."""
+SHORT_AXIS_COST = 0.5
+"""The share of work taken to be wasted on tiles along a run-time axis, which may be a batch of one."""
 FEW_ROWS = 8
 """A core multiplies by about this many rows in the time that the weights take to come from memory."""
 LARGE_MATRIX_BYTES = 1 << 17
@@ -69,8 +71,14 @@ class Contraction:
         vectors = points(operand.ranges - {axis}) * -(-extent // lanes)
         reuse = points(self.own_axes(self.other(operand)))
         narrow = 1.5 if extent <= lanes else 1  # one vector across needs a load for each multiply-add
+        narrow *= 1 + 2 * SHORT_AXIS_COST * may_be_short(axis)
         packed_once = all(memory in constants for memory in nodes_of(operand, Ops.MEMORY))
         return vectors * (reuse * narrow + (0 if packed_once else move_cost(main_load(operand), axis)))
+
+
+def may_be_short(axis: UOp) -> bool:
+    """Whether an axis has a run-time length with no bound, which may yet be too short to fill a few tiles."""
+    return fewest_points([axis]) < 32 and is_open(axis)
 
 
 def main_load(value: UOp) -> UOp | None:

@@ -5,8 +5,8 @@ Costs are in vector instructions for each element.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -115,11 +115,16 @@ class Work(NamedTuple):
 
 
 def estimate_work(order: Sequence[UOp]) -> dict[UOp, Work]:
-    readers = Counter(source for node in order for source in set(node.src))
+    readers: dict[UOp, set[UOp]] = defaultdict(set)
+    for node in order:
+        for source in node.src:
+            readers[source].add(node)
+    places = {node: place for place, node in enumerate(order)}
     work: dict[UOp, Work] = {}
+    ends: set[UOp | None] = set()
     for node in order:
         repeats = node.op in (Ops.EXPAND, Ops.GATHER)
-        below = {s: work[s] if not repeats and readers[s] == 1 else _shared(work[s]) for s in node.src}
+        below = {s: work[s] if not repeats and len(readers[s]) == 1 else _shared(work[s]) for s in node.src}
         cost = sum(each.cost for each in below.values())
         flags = any(each.reduces for each in below.values()), any(each.contracts for each in below.values())
         if node.op is Ops.REDUCE and is_short(node):
@@ -139,7 +144,24 @@ def estimate_work(order: Sequence[UOp]) -> dict[UOp, Work]:
             work[node] = Work(LOAD_COST + (cost if node.op is Ops.GATHER else below[node.src[0]].cost))
         else:
             work[node] = Work(LOAD_COST, reduces=node.op is Ops.CONCAT)
+        if node in ends:
+            work[node] = Work(work[node].cost + HEAVY, True, True)
+        if work[node].contracts and len(readers[node]) > 1:
+            ends.add(_meeting_point(node, readers, places))
     return work
+
+
+def _meeting_point(node: UOp, readers: Mapping[UOp, set[UOp]], places: Mapping[UOp, int]) -> UOp | None:
+    """Where a node's readers become one again after a little elementwise work, as those of GELU's input do."""
+    pending = set(readers[node])
+    for _ in range(HEAVY):
+        first = min(pending, key=places.__getitem__)
+        if first.op not in ELEMENTWISE or (len(pending) > 1 and not readers[first]) or len(pending) > HEAVY:
+            break
+        if len(pending) == 1:
+            return first
+        pending = pending - {first} | readers[first]
+    return None
 
 
 def _shared(work: Work) -> Work:

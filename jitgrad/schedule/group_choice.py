@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from jitgrad.ir import Ops, UOp
@@ -25,7 +25,7 @@ from jitgrad.ir.target import Target
 from jitgrad.schedule.contraction import Contraction
 from jitgrad.schedule.packing import constant_buffers
 from jitgrad.schedule.plan import Kernel, Plan, Step
-from jitgrad.schedule.ranges import distance, nodes_of, points
+from jitgrad.schedule.ranges import distance, estimate, fewest_points, is_fixed, points
 
 MAX_MEMBERS = 16
 DWARFED = 3
@@ -87,8 +87,7 @@ class ChainFinder:
         if not isinstance(step, Kernel) or step.is_ordered or step in self.taken:
             return False
         (store,) = step.body.src
-        static = not nodes_of(step.body, Ops.SIZE)
-        return static and store in self.plan.coordinates and self.updates.get(store.src[0]) not in step.reads
+        return store in self.plan.coordinates and self.updates.get(store.src[0]) not in step.reads
 
     def _producer(self, memory: UOp) -> Kernel | None:
         writers = self.writers[memory]
@@ -157,7 +156,14 @@ class ChainFinder:
             return 0
         readers = [reader for reader in self.readers[memory] if isinstance(reader, Kernel)]
         in_step = all(not r.folds and sum(load.src[0] is memory for load in r.loads) == 1 for r in readers)
-        return 0 if in_step else memory.arg.size * memory.dtype.itemsize
+        return 0 if in_step else estimate(memory.arg.size) * memory.dtype.itemsize
+
+    def _is_large(self, kernel: Kernel, members: Mapping[Kernel, Reach], last: Kernel) -> bool:
+        """Whether a result is worth keeping out of memory. Run-time sizes may be small, unless it has their square."""
+        axes = kernel.body.src[0].bound_ranges
+        is_square = not _open_axes(kernel, members[kernel], ()).isdisjoint(_summed_extents(last))
+        likely = 1 if is_square else points(axes) // fewest_points(axes)
+        return self._saving(kernel, members) >= self.least_bytes * likely
 
     def _chains(self, last: Kernel, axis: UOp) -> Iterator[tuple[float, Chain]]:
         """The longest chain along an axis, and shorter ones until the blocks of one fit the cache."""
@@ -174,7 +180,7 @@ class ChainFinder:
         members: dict[Kernel, Reach] = {}
         for kernel, reach in grown.items():
             follows = any(not earlier.writes.isdisjoint(kernel.reads) for earlier in members)
-            if follows or (kernel is not last and self._saving(kernel, grown) >= self.least_bytes):
+            if follows or (kernel is not last and self._is_large(kernel, grown, last)):
                 members[kernel] = reach
         if last not in members or not self._suits(last, members[last]):
             return None
@@ -182,6 +188,8 @@ class ChainFinder:
         if any(not self._may_leave(kernel, members[kernel], members, last) for kernel in members if kernel is not last):
             return None
         singles = [other for other in members[last].singles if self._is_single(other, members, local)]
+        if any(_open_axes(kernel, members[kernel], singles) - _summed_extents(last) for kernel in local):
+            return None
         rows = sorted(
             points(kernel.body.src[0].bound_ranges)
             * kernel.body.src[0].src[0].dtype.itemsize
@@ -222,7 +230,7 @@ class ChainFinder:
     def _block(self, members: Mapping[Kernel, Reach], row_bytes: int, singles: list[UOp]) -> int | None:
         """How many steps of the axis make a block."""
         *_, last = members
-        axis, lanes, repeats = members[last].axis, self.target.vector_bytes // 4, points(singles)
+        axis, lanes, repeats = members[last].axis, self.target.vector_bytes // 4, fewest_points(singles)
         extent, fitting = points([axis]), self.target.l2_bytes // (2 * row_bytes)
         if products := [(kernel, reach) for kernel, reach in members.items() if Contraction.of_kernel(kernel.body)]:
             if any(reach.length(1) > 1 for _, reach in products):
@@ -231,7 +239,10 @@ class ChainFinder:
             rows = min(_rows_per_step(kernel, reach, singles) for kernel, reach in products)
             block = extent if extent * rows <= 2 * unit and extent <= fitting else -(-unit // rows)
             block = block if rows == 1 else max(min(block, fitting), -(-unit // (2 * rows)))
-            return block if extent * rows >= unit // 2 and repeats * -(-extent // block) >= self.target.cores else None
+            blocks = repeats * -(-(extent if _summed_extents(last) else fewest_points([axis])) // block)
+            return block if extent * rows >= unit // 2 and blocks >= self.target.cores else None
+        if not is_fixed(axis):
+            return None
         blocks = max(-(-extent // max(fitting, 1)), -(-2 * self.target.cores // repeats))
         block = -(-extent // (-(-blocks // self.target.cores) * self.target.cores))
         halo = sum(reach.length(block) / (reach.scale * block) - 1 for reach in members.values()) / len(members)
@@ -243,7 +254,7 @@ class ChainFinder:
         if not isinstance(last, Kernel) or not self._is_plain(last):
             return None
         sources = (memory for memory in last.reads if self._producer(memory))
-        if not any(memory.arg.size * memory.dtype.itemsize >= self.least_bytes for memory in sources):
+        if not any(estimate(memory.arg.size) * memory.dtype.itemsize >= self.least_bytes for memory in sources):
             return None
         found = (scored for axis in reversed(last.body.src[0].bound_ranges) for scored in self._chains(last, axis))
         chain = max(found, key=lambda scored: scored[0], default=(0, None))[1]
@@ -253,6 +264,17 @@ class ChainFinder:
 
 def stored_at(plan: Plan, kernel: Kernel) -> Shape:
     return plan.coordinates[kernel.body.src[0]]
+
+
+def _open_axes(kernel: Kernel, reach: Reach, singles: Iterable[UOp]) -> set[UOp]:
+    """The run-time extents that a block of a kernel's result has whole."""
+    cut = {reach.axis, *(reach.singles[axis] for axis in singles)}
+    return {axis.src[0] for axis in kernel.body.src[0].bound_ranges if axis not in cut and not is_fixed(axis)}
+
+
+def _summed_extents(kernel: Kernel) -> set[UOp]:
+    """The run-time extents that a kernel reduces over, as attention's last does over its keys."""
+    return {axis.src[0] for node in kernel.folds for axis in node.bound_ranges if not is_fixed(axis)}
 
 
 def _rows_per_step(kernel: Kernel, reach: Reach, singles: list[UOp]) -> int:

@@ -5,13 +5,13 @@ This is how attention's scores never reach memory, however it was written, and h
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from jitgrad.ir import UOp
 from jitgrad.ir.affine import (
+    ceil_div,
     divide,
     index_of,
     lone_atom,
@@ -22,6 +22,7 @@ from jitgrad.ir.affine import (
     upper,
 )
 from jitgrad.ir.payloads import Index, Shape
+from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.contraction import Contraction
@@ -29,7 +30,10 @@ from jitgrad.schedule.group_choice import Chain, ChainFinder, Reach, stored_at
 from jitgrad.schedule.layout import choose_order
 from jitgrad.schedule.masking import skip_masked
 from jitgrad.schedule.plan import BLOCK, Group, Kernel, Plan, Step
-from jitgrad.schedule.ranges import dense_strides, distance, extent_of, new_range, offset, points, reindex
+from jitgrad.schedule.ranges import dense_strides, distance, extent_of, new_range, offset, reindex
+
+MOST_BLOCKS = 2**40
+"""More than memory holds, and few enough that bounds on the indices stay within 64 bits."""
 
 
 class Local(NamedTuple):
@@ -46,9 +50,9 @@ class Blocking:
     def __init__(self, chain: Chain, plan: Plan, target: Target, constants: frozenset[UOp]) -> None:
         self.chain, self.plan, self.target, self.constants = chain, plan, target, constants
         *_, last = chain.members.values()
-        along = -(-points([last.axis]) // chain.block)
-        self.blocks = along * points(chain.singles)
-        rest, self.position = divide(size(BLOCK, 0, self.blocks - 1), along)
+        along = ceil_div(extent_of(last.axis), chain.block)
+        self.blocks = along * element_count(tuple(map(extent_of, chain.singles)))
+        rest, self.position = divide(size(BLOCK, 0, min(upper(self.blocks), MOST_BLOCKS) - 1), along)
         self.steps: dict[UOp, Index] = {}
         for axis in reversed(chain.singles):
             rest, self.steps[axis] = divide(rest, extent_of(axis))
@@ -75,17 +79,17 @@ class Blocking:
                 self._turned.add(store.src[0])
             else:
                 order.sort(key=lambda place: -distance(store, stored[place] or part))
-            shape = [length if axis is part else upper(extent_of(axis)) if axis else 1 for axis in axes]
+            shape = [length if axis is part else extent_of(axis) if axis else 1 for axis in axes]
             self._allocate(store.src[0], shape, order, axes.index(part), low)
             store = store.replace(src=(*self._relocated(kernel.body.src[0]).src[:2], *store.src[2:]))
         return replace(kernel, body=reindex(sink([store]), values, binders))
 
-    def _allocate(self, buffer: UOp, shape: list[int], order: list[int], cut: int, low: Index) -> None:
+    def _allocate(self, buffer: UOp, shape: list[Index], order: list[int], cut: int, low: Index) -> None:
         """Long rows are padded so that each starts a vector."""
         lanes = self.target.vector_bytes // buffer.dtype.itemsize
-        if shape[order[-1]] > 2 * lanes:
-            shape[order[-1]] += -shape[order[-1]] % lanes
-        memory = self.plan.new_buffer(buffer.dtype, math.prod(shape[place] for place in order))
+        if upper(shape[order[-1]]) > 2 * lanes:
+            shape[order[-1]] = ceil_div(shape[order[-1]], lanes) * lanes
+        memory = self.plan.new_buffer(buffer.dtype, element_count(tuple(shape[place] for place in order)))
         strides = dense_strides(tuple(shape), order)
         self.local[buffer] = Local(memory, strides, -low * strides[cut])
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence, Set
 from jitgrad.ir import UOp
 from jitgrad.ir.target import Target
 from jitgrad.schedule.contraction import Contraction, main_load
-from jitgrad.schedule.ranges import distance
+from jitgrad.schedule.ranges import distance, extent_of, stride_of
 
 LAST_AXIS_BIAS = 0.95
 """Row-major order is kept unless another saves this much, since readers that reshape prefer it."""
@@ -27,7 +27,10 @@ def choose_order(
         own = {axis for operand in contraction.operands for axis in contraction.own_axes(operand)}
         costs = {place: contraction.vector_cost(axis, target, constants) for place, axis in live.items() if axis in own}
         best = min(costs, key=lambda place: costs[place] * (LAST_AXIS_BIAS if place == order[-1] else 1))
-        order.sort(key=lambda place: place == best)
+        source, width = main_load(contraction.operand_along(live[best])), extent_of(live[best])
+        # Heads that lie side by side in attention's values stay so, and their reader sees one long row.
+        beside = {place for place in order if source and place not in costs and stride_of(source, live[place]) == width}
+        order.sort(key=lambda place: (place == best, place in beside))
     elif (source := main_load(value)) and all(axis in source.src[1].ranges for axis in live.values()):
         order.sort(key=lambda place: -distance(source, live[place]))
     return order if drop_dead else [place for place in range(len(axes)) if place not in live] + order

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import coefficient_of, index_of, maximum, minimum, node_of, ranges_of, tested_index, upper
 from jitgrad.ir.payloads import Index, identity
-from jitgrad.schedule.plan import Kernel
+from jitgrad.schedule.plan import Kernel, varies_by_block
 from jitgrad.schedule.ranges import extent_of, new_range, reindex, stride_of
 
 
@@ -23,7 +23,7 @@ class Live(NamedTuple):
 
     start: Index
     stop: Index
-    extent: int
+    extent: Index
 
 
 def _live_parts(condition: UOp) -> Iterator[tuple[UOp, Live]]:
@@ -33,10 +33,11 @@ def _live_parts(condition: UOp) -> Iterator[tuple[UOp, Live]]:
     for axis, sign in steps.items():
         extent = extent_of(axis)
         assert index is not None
-        if sign in (1, -1) and isinstance(extent, int) and all(isinstance(step, int) for step in steps.values()):
+        is_whole = not varies_by_block(axis)
+        if sign in (1, -1) and is_whole and all(isinstance(step, int) for step in steps.values()):
             best = index - sum((step * index_of(other) for other, step in steps.items()), start=0)
             best += sum(max(upper(step), 0) * other.vmax for other, step in steps.items() if other is not axis)
-            if not isinstance(best, int) and not ranges_of([best]):
+            if varies_by_block(node_of(best)) and not ranges_of([best]):
                 start = maximum(minimum(-best, extent), 0) if sign == 1 else 0
                 yield axis, Live(start, extent if sign == 1 else minimum(best + 1, extent), extent)
 

@@ -189,7 +189,7 @@ class Group:
     """Runs `kernels` in turn for each of `blocks` blocks, which threads share out. Each has its own `local` buffers."""
 
     kernels: tuple[Kernel, ...]
-    blocks: int
+    blocks: Index
     local: frozenset[UOp]
 
     @cached_property

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import FALSE, TRUE, all_of, coefficient_of, index_of, node_of, rebuild, terms_of, upper
+from jitgrad.ir.affine import FALSE, TRUE, all_of, coefficient_of, index_of, lower, node_of, rebuild, terms_of, upper
 from jitgrad.ir.payloads import Index, Shape, Write
 
 NOMINAL_EXTENT = 1000
@@ -33,8 +33,8 @@ def extent_of(axis: UOp) -> Index:
 def kept_extent(axis: UOp) -> int:
     """The most steps of a range for which the values of a row are kept."""
     extent = extent_of(axis)
-    is_open = not isinstance(extent, int) and not axis.src[0].ranges and upper(extent) >= BOUNDED
-    return LONGEST_KEPT_ROW if is_open else upper(extent)
+    unbounded = not isinstance(extent, int) and not axis.src[0].ranges and upper(extent) >= BOUNDED
+    return LONGEST_KEPT_ROW if unbounded else upper(extent)
 
 
 def is_tiny(axis: UOp) -> bool:
@@ -62,6 +62,20 @@ def points(axes: Iterable[UOp]) -> int:
         extent = axis.src[0]
         total *= estimate(index_of(extent)) if extent.src or extent.op is Ops.SIZE else extent.arg
     return total
+
+
+def fewest_points(axes: Iterable[UOp]) -> int:
+    """The number of points that some ranges have at the least run-time sizes, such as for a batch of one."""
+    return math.prod(max(lower(extent_of(axis)), 1) for axis in axes)
+
+
+def is_fixed(axis: UOp) -> bool:
+    return axis.src[0].op is Ops.CONST
+
+
+def is_open(axis: UOp) -> bool:
+    """Whether a range may be far longer than it is taken to be, as well as shorter."""
+    return upper(extent_of(axis)) > points([axis])
 
 
 def ranges_over(shape: Shape, taken: Iterable[UOp] = ()) -> tuple[list[UOp], Shape]:

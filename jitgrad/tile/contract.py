@@ -119,8 +119,8 @@ class Contract:
 
     def _walk(self, scope: Scope, axis: UOp) -> Walk:
         extent, tile = self._extent(axis), self.tiles[axis]
-        narrows = isinstance(extent, int) and narrows_last_panel(-(-extent // tile.lanes), tile.rows)
-        remainder = Remainder.ALWAYS if axis is self.columns and not narrows else Remainder.SMALLER
+        narrows = not isinstance(extent, int) or narrows_last_panel(-(-extent // tile.lanes), tile.rows)
+        remainder = Remainder.ALWAYS if axis is self.columns and not narrows else Remainder.HALVES
         return Walk(extent, tile, self.blocks.get(axis), remainder)
 
     def _prefetch(self, scope: Scope) -> None:
@@ -132,7 +132,7 @@ class Contract:
         turns = 1
         for axis in self.contraction.own_axes(self.contraction.other(right)):
             count = upper(ceil_div(extent_of(axis), self.tiles[axis].size))
-            turn, turns = turn * count + scope.bindings[axis].start // self.tiles[axis].size, turns * count
+            turn, turns = turn * count + ceil_div(scope.bindings[axis].start, self.tiles[axis].size), turns * count
         line = CACHE_LINE // right.dtype.itemsize
         lines = -(-tile.size // line)
         each = -(-lines // max(turns, 1))

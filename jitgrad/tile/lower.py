@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import ceil_div, divide, index_of, upper
+from jitgrad.ir.affine import ceil_div, divide, index_of, maximum, minimum, upper
 from jitgrad.ir.instructions import CopyBox, StoreBox
 from jitgrad.ir.payloads import Index, TensorMap, Variable
 from jitgrad.ir.shapes import element_count
@@ -46,7 +46,7 @@ def lower_tasks(builder: Builder, body: UOp, schedule: Schedule, task: Index | N
         blocks: dict[UOp, Block] = {}
         for place, (axis, count) in reversed(list(enumerate(counts.items()))):
             rest, number = divide(rest, count) if place else (0, rest)
-            blocks[axis] = Block(number * schedule.block(axis), schedule.block(axis))
+            blocks[axis] = _block(schedule, axis, number, count)
         (Contract if schedule.contract else Sweeps)(body, schedule, blocks).lower(builder)
         return ()
 
@@ -54,6 +54,16 @@ def lower_tasks(builder: Builder, body: UOp, schedule: Schedule, task: Index | N
         builder.loop(0, element_count(tuple(counts.values())), run_task)
     else:
         run_task(task, ())
+
+
+def _block(schedule: Schedule, axis: UOp, number: Index, count: Index) -> Block:
+    """A contraction shares a run-time axis out evenly, since a short last block would fetch a whole operand again."""
+    size = schedule.block(axis)
+    tile = size // schedule.count(axis, Kind.SERIAL)
+    if not schedule.contract or isinstance(count, int) or tile == size:
+        return Block(number * size, size)
+    share = minimum((ceil_div(extent_of(axis), tile) + count - 1) // maximum(count, 1), size // tile) * tile
+    return Block(number * share, size, share)
 
 
 def task_below(tasks: Index) -> UOp:

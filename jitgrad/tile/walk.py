@@ -64,10 +64,17 @@ class Tile:
 
 @dataclass(frozen=True)
 class Block:
-    """The part of an axis from `origin`, which is a multiple of `size`, for `size` elements or to the axis's end."""
+    """The part of an axis from `origin`, a multiple of its `length`, for that many elements or to the axis's end."""
 
     origin: Index
     size: int
+    """The most that it may be."""
+    share: Index | None = None
+    """Its length, where that is decided at run time."""
+
+    @property
+    def length(self) -> Index:
+        return self.size if self.share is None else self.share
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,8 @@ class Remainder(Enum):
 
     SMALLER = auto()
     """In a smaller tile."""
+    HALVES = auto()
+    """The same, but if its length is not known yet, in masked tiles of half the rows and not row by row."""
     SAME = auto()
     """In a masked tile of the same shape."""
     ALWAYS = auto()
@@ -118,15 +127,15 @@ class Walk:
 
     def run(self, builder: Builder, body: Body, state: State = ()) -> State:
         size, block = self.tile.size, self.block
-        if block and block.size % size:
-            part = replace(self, extent=minimum(block.size, self.extent - block.origin), block=None, interior=None)
+        if block and block.length % size != 0:
+            part = replace(self, extent=minimum(block.length, self.extent - block.origin), block=None, interior=None)
 
             def shifted(at: Binding, state: State) -> State:
                 return body(replace(at, index=at.index + block.origin, start=at.start + block.origin), state)
 
             return part.run(builder, shifted, state)
         total = ceil_div(ceil_div(self.extent, self.multiple) * self.multiple, size)
-        begin, end = (block.origin // size, (block.origin + block.size) // size) if block else (0, total)
+        begin, end = (block.origin // size, (block.origin + block.length) // size) if block else (0, total)
         tiles = _Tiles(self, builder, body, begin, end)
         if self.remainder is Remainder.ALWAYS:
             return tiles.run(0, total, state, masked=True)
@@ -188,6 +197,12 @@ class _Tiles:
             small = replace(tile, rows=-(-left // tile.lanes))
             stop = minimum(self.end, total) - last
             return self.builder.loop(0, stop, lambda _, s: self.visit(last * tile.size, small, s, True), state, (0, 0))
+        half = replace(tile, rows=tile.rows // 2)
+        if self.walk.remainder is Remainder.HALVES and half.rows > 1 and 2 * half.size >= tile.size - 1:
+            stop = minimum((self.end - last) * 2, ceil_div(left, half.size))
+            return self.builder.loop(
+                0, stop, lambda n, s: self.visit(last * tile.size + n * half.size, half, s, True), state, (0, 1)
+            )
         row = replace(tile, rows=1)
         stop = minimum(self.end * tile.rows, ceil_div(self.walk.extent, row.size))
         return self.builder.loop(last * tile.rows, stop, lambda n, s: self.visit(n * row.size, row, s, True), state)

@@ -81,7 +81,7 @@ def run_interpreted(job, arrays, sizes=None, tiles=False):
             for k in members
         ]
         given = {size.arg.name: value for size, value in members[0].given}
-        for block, run in itertools.product(range(blocks), runs):
+        for block, run in itertools.product(range(evaluate_extent(blocks, sizes)), runs):
             run(memory, {**sizes, **given, BLOCK: block})
     updates, fresh = dict(job.updates), iter(plan.outputs)
     return [

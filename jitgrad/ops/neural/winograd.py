@@ -13,6 +13,7 @@ from fractions import Fraction
 from functools import cache
 
 from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir.affine import lower
 from jitgrad.ir.payloads import Shape, Span
 from jitgrad.ops import nodes
 from jitgrad.ops.contraction import contract
@@ -118,15 +119,16 @@ def winograd(node: UOp, fixed_weights: bool) -> UOp | None:
     result = node.shape if isinstance(operation, Convolution) else other.shape
     slides = operation.slides
     plain = len(slides) == 2 and all((s.taps, s.stride, s.dilation) == (TAPS, 1, 1) and s.before >= 0 for s in slides)
-    sizes = [extent for extent in (*result, *image.shape[1:]) if isinstance(extent, int)]
-    if not plain or operation.groups > 1 or node.dtype is not dtypes.float32 or len(sizes) < 7 or 0 in sizes:
+    batch, *_ = result
+    sizes = [extent for extent in (*result[1:], *image.shape[1:]) if isinstance(extent, int)]
+    if not plain or operation.groups > 1 or node.dtype is not dtypes.float32 or len(sizes) < 6 or 0 in (batch, *sizes):
         return None
     if isinstance(operation, Convolution) and other.op is Ops.CAST and other.src[0].dtype in dtypes.HALVES:
         return None  # the transformed weights would take up to eight times their memory
-    batch, features, rows, columns, channels, *extents = sizes
+    features, rows, columns, channels, *extents = sizes
     if any(s.before + n > out + TAPS - 1 for s, n, out in zip(slides, extents, (rows, columns), strict=True)):
         return None
-    if (tile := _best_tile(batch, channels, features, (rows, columns), fixed_weights)) is None:
+    if (tile := _best_tile(max(lower(batch), 1), channels, features, (rows, columns), fixed_weights)) is None:
         return None
     transforms, counts = _transforms(tile), (-(-rows // tile), -(-columns // tile))
     patches = _tiles(image, tile + TAPS - 1, tile, [slide.before for slide in slides], counts)

@@ -1,0 +1,96 @@
+"""Attention, products and convolutions whose batch or length is known only at run time."""
+
+from dataclasses import replace
+
+import pytest
+
+from jitgrad import ops
+from jitgrad.engine import Compiled
+from jitgrad.ir.affine import evaluate, size
+from jitgrad.ir.payloads import Function
+from jitgrad.schedule.plan import Group
+from tests.engine.running import TARGETS, assert_close, call, expected, job_for, param, randn, run_interpreted
+from tests.schedule.test_grouping import by_hand, skips_blocks, with_gradients
+from tests.schedule.test_kernel_counts import TARGET
+
+B, N, M = (size(name, 1) for name in "bnm")
+
+
+def compile_for(build, *shapes, target=TARGET, constants=()):
+    params = tuple(param(number, shape) for number, shape in enumerate(shapes))
+    results = build(*params)
+    function = Function(params, results if isinstance(results, tuple) else (results,))
+    return Compiled(job_for(function, replace(target, cores=2), constants=constants))
+
+
+def arrays_for(compiled, sizes):
+    shapes = ([evaluate(extent, sizes) for extent in each.shape] for each in compiled.job.function.params)
+    return [randn(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+
+
+def check_at(compiled, **sizes):
+    arrays = arrays_for(compiled, sizes)
+    assert_close(call(compiled, arrays, sizes), expected(compiled.job.function, arrays, sizes))
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_of_any_length_is_one_pass(causal, target):
+    compiled = compile_for(lambda *x: by_hand(*x, causal), (B, 2, N, 16), *[(B, 2, M, 16)] * 2, target=target)
+    (group,) = compiled.plan.steps
+    assert isinstance(group, Group) and skips_blocks(group) == causal
+    for b, n, m in (1, 1, 1), (2, 5, 7), (1, 64, 33), (3, 70, 130), (1, 131, 600):
+        check_at(compiled, b=b, n=n, m=m)
+
+
+def test_its_memory_grows_with_the_length_and_not_its_square():
+    (group,) = compile_for(ops.scaled_dot_product_attention, *[(N, 64)] * 3).plan.steps
+    assert sum(evaluate(memory.arg.size, {"n": 16_000}) for memory in group.local) * 4 < 10 << 20
+
+
+def test_keys_too_many_for_a_workers_scratch():
+    check_at(compile_for(ops.scaled_dot_product_attention, (2, N, 2), *[(2, M, 2)] * 2), n=3, m=140_000)
+
+
+def test_its_tiles_stay_inside_their_buffers():
+    compiled = compile_for(lambda *x: by_hand(*x, True), *[(2, N, 8)] * 3)
+    arrays = arrays_for(compiled, sizes := {"n": 67})
+    found = run_interpreted(compiled.job, arrays, sizes, tiles=True)
+    assert_close(found, expected(compiled.job.function, arrays, sizes))
+
+
+def test_its_gradient():
+    attend = with_gradients(lambda *x: ops.scaled_dot_product_attention(*x, is_causal=True))
+    compiled = compile_for(attend, *[(B, 2, N, 16)] * 3)
+    for b, n in (1, 1), (2, 9), (1, 150):
+        check_at(compiled, b=b, n=n)
+
+
+def test_long_attention_over_any_batch_is_one_pass():
+    compiled = compile_for(ops.scaled_dot_product_attention, *[(B, 4, 300, 16)] * 3)
+    assert [type(step) for step in compiled.plan.steps] == [Group]
+    check_at(compiled, b=1)
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_layers_keep_both_threads_busy_from_one_row_up(target):
+    def layers(x, first, second):
+        return ops.matmul(ops.gelu(ops.matmul(x, first)), second)
+
+    compiled = compile_for(layers, (B, N, 200), (200, 600), (600, 200), target=target, constants=(1, 2))
+    assert len(compiled.kernels) == 2
+    assert all(evaluate(kernel.tasks, {"b": 1, "n": 1}) >= 2 for kernel in compiled.kernels)
+    for b, n in *((1, n) for n in range(1, 16)), (1, 129), (3, 87), (2, 193):
+        check_at(compiled, b=b, n=n)
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_batch_of_one_image_keeps_both_threads_busy(taps):
+    def layer(x, weight):
+        return ops.max_pool2d(ops.relu(ops.conv2d(x, weight, padding=taps // 2)), 2)
+
+    compiled = compile_for(layer, (B, 64, 56, 56), (64, 64, taps, taps), constants=(1,))
+    largest = sorted(compiled.kernels, key=lambda kernel: kernel.cycles)[len(compiled.kernels) // 2 :]
+    assert all(evaluate(kernel.tasks, {"b": 1}) >= 2 for kernel in largest)
+    check_at(compiled, b=1)
+    check_at(compiled, b=2)
