@@ -41,11 +41,14 @@ class Mapped(Buffer):
     It lies wherever the file has it. x86-64 and AArch64 both load from any address.
     """
 
-    __slots__ = ("array",)
+    __slots__ = ("array", "frugal")
     array: NDArray[Any]
+    frugal: bool
+    """Whether many such weights are rather read where they lie than packed, which is faster but takes memory."""
 
-    def __new__(cls, dtype: DType, array: NDArray[Any]) -> Self:
+    def __new__(cls, dtype: DType, array: NDArray[Any], frugal: bool = True) -> Self:
         buffer = object.__new__(cls)
+        buffer.frugal = frugal
         buffer.array, buffer.address = array, array.__array_interface__["data"][0]
         buffer.dtype, buffer.shape, buffer.nbytes = dtype, array.shape, array.nbytes
         return buffer

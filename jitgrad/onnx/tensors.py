@@ -65,7 +65,8 @@ class TensorReader:
         data = self.mappings[location]
         if not 0 <= offset <= len(data) - size:
             raise ValueError(f"it lies at bytes {offset} to {offset + size} of {location!r}, which has {len(data)}")
-        return Mapped(dtype, np.frombuffer(data[offset : offset + size], dtype.storage).reshape(tensor.dims))
+        array = np.frombuffer(data[offset : offset + size], dtype.storage).reshape(tensor.dims)
+        return Mapped(dtype, array, frugal=False)  # as fast as the same weights inside the model's file
 
     def _mapping(self, location: str) -> memoryview:
         if self.path is None:

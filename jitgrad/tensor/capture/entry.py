@@ -82,7 +82,8 @@ def _allocator(storage: type[Storage], dtype: DType, shape: Shape, extents: Exte
 
 def _left_in_files(constants: dict[int, Term]) -> set[int]:
     """The constants to read where they lie, as other inputs are: all the mapped ones, if those are many bytes."""
-    mapped = {number: array for number, term in constants.items() if (array := mapped_array(term)) is not None}
+    frugal = {number: term for number, term in constants.items() if getattr(term.buffer, "frugal", True)}
+    mapped = {number: array for number, term in frugal.items() if (array := mapped_array(term)) is not None}
     return set(mapped) if sum(array.nbytes for array in mapped.values()) > MOST_COPIED_BYTES else set()
 
 
