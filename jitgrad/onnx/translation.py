@@ -94,12 +94,13 @@ class Translation:
         try:
             results = node.operator(Step(self, node, scope), *inputs, **node.attributes)
             results = results if isinstance(results, tuple) else (results,)
-            scope.update((name, self._folded(results[number])) for number, name in enumerate(node.outputs) if name)
+            scope.update((name, self.folded(results[number])) for number, name in enumerate(node.outputs) if name)
         except (*_ERRORS, ArithmeticError, AttributeError) as error:  # the last: a sequence or nothing for a tensor
             kind = next((kind for kind in _ERRORS if isinstance(error, kind)), ValueError)
             raise kind(f"{node.label}: {error}") from error
 
-    def _folded(self, value: Value) -> Value:
+    def folded(self, value: Any) -> Any:
+        """The value, as a constant if it is known and all its elements are the same."""
         if not isinstance(value, UOp) or (values := self.known[value]) is None:
             return value
         node = _uniform(values, value.dtype) or value

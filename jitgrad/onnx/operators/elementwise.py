@@ -66,7 +66,7 @@ def _is_infinite(step: Step, x: UOp, detect_negative: int = 1, detect_positive: 
     return ops.isinf(x) & (x < 0).where(bool(detect_negative), bool(detect_positive))
 
 
-def _hard_sigmoid(x: UOp, alpha: float = 0.2, beta: float = 0.5) -> UOp:
+def hard_sigmoid(x: UOp, alpha: float = 0.2, beta: float = 0.5) -> UOp:
     return ops.hardtanh(x * alpha + beta, 0, 1)
 
 
@@ -79,7 +79,7 @@ def _shrink(step: Step, x: UOp, bias: float = 0.0, lambd: float = 0.5) -> UOp:
     return ops.where(ops.less(x, -lambd), ops.add(x, bias), inner).cast(x.dtype)
 
 
-def _softplus(x: UOp) -> UOp:
+def softplus(x: UOp) -> UOp:
     return ops.logaddexp(x, 0)
 
 
@@ -108,13 +108,13 @@ _FUNCTIONS: dict[str, Callable[..., UOp]] = {
     "Floor": ops.floor,
     "Greater": ops.greater,
     "GreaterOrEqual": ops.greater_equal,
-    "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6),
+    "HardSwish": lambda x: x * hard_sigmoid(x, 1 / 6),
     "IsNaN": ops.isnan,
     "Less": ops.less,
     "LessOrEqual": ops.less_equal,
     "Log": ops.log,
     "Log1p": ops.log1p,
-    "Mish": lambda x: x * ops.tanh(_softplus(x)),
+    "Mish": lambda x: x * ops.tanh(softplus(x)),
     "Mul": ops.multiply,
     "Neg": ops.negative,
     "Not": ops.logical_not,
@@ -128,7 +128,7 @@ _FUNCTIONS: dict[str, Callable[..., UOp]] = {
     "Sign": ops.sign,
     "Sin": ops.sin,
     "Sinh": ops.sinh,
-    "Softplus": _softplus,
+    "Softplus": softplus,
     "Sqrt": ops.sqrt,
     "Sub": ops.subtract,
     "Tan": ops.tan,
@@ -146,7 +146,7 @@ OPERATORS: dict[str, Operator] = {
     "Clip": _clip,
     "Elu": lambda step, x, alpha=1.0: ops.elu(x, alpha),
     "Gelu": lambda step, x, approximate="none": ops.gelu(x, approximate),
-    "HardSigmoid": lambda step, x, alpha=0.2, beta=0.5: _hard_sigmoid(x, alpha, beta),
+    "HardSigmoid": lambda step, x, alpha=0.2, beta=0.5: hard_sigmoid(x, alpha, beta),
     "IsInf": _is_infinite,
     "LeakyRelu": lambda step, x, alpha=0.01: ops.leaky_relu(x, alpha),
     "Max": _variadic(ops.maximum),
