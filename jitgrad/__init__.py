@@ -10,9 +10,6 @@ from jitgrad import nn as nn
 from jitgrad import optim as optim
 from jitgrad import random as random
 from jitgrad.errors import TracingError as TracingError
-from jitgrad.explore import analyze as analyze
-from jitgrad.explore import inspect_ir as inspect_ir
-from jitgrad.explore import profile as profile
 from jitgrad.files import *
 from jitgrad.ir import DType as DType
 from jitgrad.ir import dtypes as dtypes
@@ -36,9 +33,18 @@ __array_api_version__ = "2024.12"
 
 if _typing.TYPE_CHECKING:
     from jitgrad import distributed as distributed
+    from jitgrad import explore as explore
+    from jitgrad.explore import *
 else:
+    _TOOLS = ("analyze", "debug", "explore", "find_nan", "graph_of", "inspect_ir", "profile", "view")
+
+    def __dir__():
+        return sorted({*globals(), *_TOOLS})
 
     def __getattr__(name):
+        if name in _TOOLS:  # so that a program which uses none does not wait for their import
+            tools = _importlib.import_module("jitgrad.explore")
+            return tools if name == "explore" else getattr(tools, name)
         if name == "distributed":  # imported only when it is asked for, since under a launcher that starts MPI
             return _importlib.import_module("jitgrad.distributed")
         raise AttributeError(f"module 'jitgrad' has no attribute {name!r}")
