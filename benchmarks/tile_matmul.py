@@ -27,19 +27,19 @@ def matmul_kernel(a, b, out, rows, columns, depth, stages):
 
 
 @k.autotune(
-    dict(rows=256, columns=256, depth=256),  # for a CPU's second cache
-    dict(rows=512, columns=128, depth=512),
-    dict(rows=128, columns=256, depth=16),  # for a GPU's multiply-adds
-    dict(rows=128, columns=128, depth=32),
-    dict(rows=128, columns=64, depth=32),
-    dict(rows=128, columns=256, depth=64),  # for its tensor cores
-    dict(rows=128, columns=128, depth=64),
-    dict(rows=128, columns=64, depth=64),
+    {"tile": (256, 256, 256)},  # for a CPU's second cache
+    {"tile": (512, 128, 512)},
+    {"tile": (128, 64, 16)},  # for a GPU's multiply-adds
+    {"tile": (64, 128, 64), "stages": 6},  # for its tensor cores
+    {"tile": (128, 128, 64), "threads": 256},
+    {"tile": (128, 256, 64), "threads": 256},
 )
-def matmul(a, b, rows, columns, depth):
-    shape = a.shape[0], b.shape[1]
-    grid = k.ceil_div(shape[0], rows), k.ceil_div(shape[1], columns)
-    return matmul_kernel(a, b, k.Output(shape, a.dtype), rows, columns, depth, stages=4, grid=grid, threads=256)
+def matmul(a, b, tile, stages=4, threads=128):
+    out = k.Output((a.shape[0], b.shape[1]), a.dtype)
+    grid = k.ceil_div(a.shape[0], tile[0]), k.ceil_div(b.shape[1], tile[1])
+    if a.dtype.itemsize == 2:  # a GPU's copy engine is fastest on rows that are whole lines of its cache
+        a, b = (jg.pad(x, [(0, 0), (0, -x.shape[1] % 64)]) for x in (a, b))
+    return matmul_kernel(a, b, out, *tile, stages, grid=grid, threads=threads)
 
 
 SIZES = {

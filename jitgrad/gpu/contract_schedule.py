@@ -31,6 +31,7 @@ from jitgrad.schedule.plan import Kernel
 from jitgrad.schedule.ranges import distance, estimate, extent_of, nodes_of, points, stride_of
 from jitgrad.tile.dots import DOTS
 from jitgrad.tile.feeds import SHORTEST_COPY
+from jitgrad.tile.pipelined import outgoing_length
 from jitgrad.tile.sheets import PADDING, WIDEST_PANEL
 
 SMALLEST_SIDE = 16
@@ -263,7 +264,7 @@ class PipelinePlanner:
         target, (dots, height, width, depth, *_), registers = self.target, tiling, self._registers(tiling)
         direct = all(each.direct for each in self.sources)
         boxed = dots is Dots.GROUP and all(each.boxed for each in self.sources)
-        outgoing = min(width, 96 if width % WIDEST_PANEL else 128) * (dots is Dots.GROUP and self.boxes_out)
+        outgoing = outgoing_length(width) * (dots is Dots.GROUP and self.boxes_out)
         (slot, rest), fewest, room = self._shared_bytes(tiling, outgoing), 2 + tiling.lag, target.max_scratch_bytes
         if registers > register_limit(tiling.threads, target) or rest + fewest * slot > room or paired > boxed:
             return None

@@ -38,7 +38,7 @@ def flat(array: UOp, index: Sequence[Index]) -> Index:
 
 
 class Box(NamedTuple):
-    """A matrix that is cut straight from an input. Its rows and its columns run along two `axes`, from `corner`."""
+    """A matrix that is cut straight from an argument. Its rows and its columns run along two `axes`, from `corner`."""
 
     array: UOp
     axes: tuple[int, int]
@@ -122,7 +122,7 @@ class Block(ABC):
         builder.loop(0, -(-count // builder.threads) if size else 0, fetch)
 
     def box_of(self, value: UOp, shape: Extents) -> Box | None:
-        """Only its far edges may lie outside the input, and where it starts does not depend on data."""
+        """Only its far edges may lie outside the argument, and where it starts does not depend on data."""
         place = value.src[0] if value.op is Ops.CAST else value
         if place.op is not Ops.GATHER or reads_in(*place.src[1:]) or 1 in shape or len(place.src) < 3:
             return None
@@ -131,5 +131,5 @@ class Block(ABC):
             axes.append(next((n for n, index in enumerate(corner) if ranges_of([axis]) <= ranges_of([index])), 0))
             corner[axes[-1]] -= axis
         edges = [lower(c) >= 0 if n in axes else within(c, extents(array)[n]) is TRUE for n, c in enumerate(corner)]
-        is_box = array in self.source.inputs and axes[0] != axes[1] and not ranges_of(corner) and all(edges)
+        is_box = array in self.source.arguments and axes[0] != axes[1] and not ranges_of(corner) and all(edges)
         return Box(array, (axes[0], axes[1]), tuple(corner)) if is_box else None

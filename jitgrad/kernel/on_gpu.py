@@ -15,8 +15,8 @@ from jitgrad.ir.instructions import CHUNK_BYTES, Await, Commit, Copy, Queue
 from jitgrad.ir.payloads import Index, identity
 from jitgrad.ir.target import Target
 from jitgrad.kernel.blocks import Block, flat
-from jitgrad.kernel.operands import Operands
-from jitgrad.kernel.shares import Share, Shares, even_share
+from jitgrad.kernel.boxes import Operands, store_box
+from jitgrad.kernel.shares import Share, Shares, even_share, share_of
 from jitgrad.kernel.statements import (
     Barrier,
     Extents,
@@ -137,6 +137,9 @@ class GpuBlock(Block):
             share = even_share(builder, shape, CHUNK_BYTES // array.dtype.itemsize)
         else:
             share = self.shares.suiting(shape, statement.value, statement.mask, *statement.place.src[1:])
+        dot = next((dot for dot in self.shares.dots.values() if dot and share_of(dot) == share), None)
+        if dot and store_box(self, statement, dot, lambda: self._part(statement.value, shape, share)):
+            return
         given = bindings(shape, share.index)
         index, wanted = self.index(statement.place, given), self.resolve(statement.mask, given)
         mask = all_of((wanted, share.owns, _inside(share.index, shape), _inside(index, extents(array))))

@@ -115,7 +115,7 @@ def dot_for(builder: Builder, product: Product, target: Target) -> Dot | None:
     return None
 
 
-def _share_of(dot: Dot) -> Share:
+def share_of(dot: Dot) -> Share:
     team = dot.team if dot.team.count == dot.across else None
     return Share((Side(dot.rows, (2,), None), Side(dot.columns + positions(dot.lanes, 0), (1, 0), team)))
 
@@ -150,7 +150,7 @@ class Shares:
             self.held[statement.result] = self.suiting(extents(statement.result), statement.value)
         elif isinstance(statement, Product):
             dot, shape = self.dots[statement.result], extents(statement.result)
-            self.held[statement.result] = _share_of(dot) if dot else even_share(self.builder, shape)
+            self.held[statement.result] = share_of(dot) if dot else even_share(self.builder, shape)
         elif isinstance(statement, Loop):
             self.held.update(zip(statement.carried, [self.held[each] for each in statement.following], strict=True))
         elif isinstance(statement, Reduce):

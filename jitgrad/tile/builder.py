@@ -18,6 +18,7 @@ from jitgrad.ir.affine import (
     substitute,
     upper,
 )
+from jitgrad.ir.blocks import shared_layout
 from jitgrad.ir.instructions import Instruction
 from jitgrad.ir.payloads import Index, Memory, Reduction, Span, Variable, Write
 from jitgrad.ir.tiles import Loop
@@ -101,6 +102,11 @@ class Builder:
         """Memory for the threads of a block. What one of them stores, another may load after a barrier."""
         self._shared.append(UOp(Ops.MEMORY, dtype, (), Memory(len(self._shared), size, "shared")))
         return self._shared[-1]
+
+    @property
+    def shared_bytes(self) -> int:
+        """So far."""
+        return shared_layout(self._shared)[1]
 
     def barrier(self) -> None:
         self._barriers += 1

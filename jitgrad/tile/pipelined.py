@@ -72,6 +72,33 @@ def feed_for(dot: Dot, pipeline: Pipeline, operand: UOp, sizes: dict[UOp, int], 
     )
 
 
+def outgoing_length(width: int) -> int:
+    """How many columns of a block's 16-bit result the copy engine takes at a time: whole panels, in at most 32 KB."""
+    return min(width, 96 if width % WIDEST_PANEL else 128)
+
+
+def store_boxes(dot: Dot, value: UOp, access: UOp, axes: Sequence[UOp], corner: Corner, length: int) -> None:
+    """The copy engine writes a tile that is shaped like the sums, `length` columns at a time, while the threads go on.
+
+    `axes` are those of the tensor map of the `access`.
+    """
+    builder, layout = dot.builder, Layout(dot.height, length)
+    sheet = Sheet.new(builder, value, layout)
+    view, chunks = tensor_map(access, axes, layout.width, layout.lines), 8 * positions(dot.shape[1], 1)
+    for start in range(0, dot.width, length):
+        builder.issue(Await(queue=Queue.STORES, pending=0))
+        builder.barrier()
+        inside = nonnegative(chunks - start) & nonnegative(start + length - 1 - chunks)
+        place = sheet.index(dot.rows, dot.columns - chunks + chunks % length + positions(dot.lanes, 0))
+        builder.store(sheet.memory, place, value, inside)
+        builder.issue(Publish())
+        builder.barrier()
+        for shift in range(0, min(length, dot.width - start), layout.width):
+            sources = (sheet.memory, node_of(layout.unswizzled(0, shift)), view.memory)
+            builder.issue(StoreBox(map=view), *sources, *corner.coordinates(axes, start + shift))
+        builder.issue(Commit(queue=Queue.STORES))
+
+
 class PipelinedContract:
     def __init__(self, body: UOp, schedule: Schedule) -> None:
         assert schedule.pipeline is not None
@@ -149,7 +176,10 @@ class PipelinedContract:
         sums = self._sums(first, first + steps)
         scope = self._epilogue(corner, sums, dot.rows, dot.columns, dot.lanes)
         if self.outgoing:
-            self._store_boxes(corner, scope.value(self.matrices.body.src[0].src[2]))
+            (store,), found = self.matrices.body.src, self.matrices
+            axes = map_axes(store, found.columns, found.rows)
+            assert axes is not None and self.outgoing.width is not None
+            store_boxes(dot, scope.value(store.src[2]), store, axes, corner, self.outgoing.width)
         else:
             scope.store(self.matrices.body.src)
 
@@ -181,24 +211,3 @@ class PipelinedContract:
         parts = sheet.slot(positions(self.shares, 3)).index(spread.line, spread.place + spread.lanes)
         sums = reduce(Ops.ADD, builder.load(sheet.memory, parts), [3])
         self._epilogue(corner, sums, *spread).store(self.matrices.body.src)
-
-    def _store_boxes(self, corner: Corner, value: UOp) -> None:
-        """The copy engine writes the result, part by part, while the threads go on."""
-        assert self.outgoing is not None and self.outgoing.width is not None
-        builder, dot, found, length = self.builder, self.dot, self.matrices, self.outgoing.width
-        (store,), layout = found.body.src, Layout(dot.height, length)
-        axes, sheet = map_axes(store, found.columns, found.rows), Sheet.new(builder, value, layout)
-        assert axes is not None
-        view, chunks = tensor_map(store, axes, layout.width, layout.lines), 8 * positions(dot.shape[1], 1)
-        for start in range(0, dot.width, length):
-            builder.issue(Await(queue=Queue.STORES, pending=0))
-            builder.barrier()
-            inside = nonnegative(chunks - start) & nonnegative(start + length - 1 - chunks)
-            place = sheet.index(dot.rows, dot.columns - chunks + chunks % length + positions(dot.lanes, 0))
-            builder.store(sheet.memory, place, value, inside)
-            builder.issue(Publish())
-            builder.barrier()
-            for shift in range(0, min(length, dot.width - start), layout.width):
-                sources = (sheet.memory, node_of(layout.unswizzled(0, shift)), view.memory)
-                builder.issue(StoreBox(map=view), *sources, *corner.coordinates(axes, start + shift))
-            builder.issue(Commit(queue=Queue.STORES))

@@ -45,6 +45,17 @@ def test_matmul(dtype, size, tile, stages, target, instruction):
     assert instruction in ptx_of(function, tensors, target)
 
 
+@pytest.mark.parametrize(("columns", "width"), [(200, 192), (72, 64), (100, 96), (168, 160)])
+def test_the_copy_engine_writes_a_16_bit_result_whose_rows_suit_it(columns, width):
+    def function(a, b):
+        out, grid = k.Output((70, columns), a.dtype), (2, k.ceil_div(columns, width))
+        return matmul_kernel(a, b, out, 64, width, 32, 3, grid=grid)
+
+    tensors, (a, b) = operands("bfloat16", (70, 40), (40, columns))
+    check(function, tensors, a @ b, tolerance=2**-8)
+    assert (".global.shared::cta.bulk_group" in ptx_of(function, tensors)) == (columns % 8 == 0)
+
+
 def test_an_empty_product_is_zero():
     check(partial(matmul, tile=(32, 32, 16)), [randn(5, 0), randn(0, 7)], np.zeros((5, 7), np.float32))
 
