@@ -42,9 +42,11 @@ def _result(src: tuple[UOp, ...], number: int) -> Shape:
     return src[0].arg.result_shape(number) if src[0].op is Ops.COMPOSITE else src[0].src[number].shape
 
 
+BROADCASTING = ELEMENTWISE | {Ops.AFFINE, Ops.IDIV, Ops.IMOD, Ops.LOAD}
+
 SHAPE_RULES: dict[Ops, Callable[[tuple[UOp, ...], Any], Shape]] = {
     **dict.fromkeys(Ops, lambda src, arg: ()),
-    **dict.fromkeys((*ELEMENTWISE, Ops.AFFINE, Ops.IDIV, Ops.IMOD, Ops.LOAD), _broadcast),
+    **dict.fromkeys(BROADCASTING, _broadcast),
     **dict.fromkeys((Ops.BUFFER, Ops.PARAM, Ops.COMPOSITE, Ops.VARIABLE), lambda src, arg: arg.shape),
     **dict.fromkeys((Ops.INSTRUCTION, Ops.COLLECTIVE), lambda src, arg: arg.shape),
     **dict.fromkeys((Ops.IOTA, Ops.RESHAPE, Ops.EXPAND), lambda src, arg: arg),

@@ -6,7 +6,6 @@ import itertools
 import struct
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -16,7 +15,7 @@ from jitgrad.ir.dtypes import DType, Scalar
 from jitgrad.ir.opcodes import COMPARISONS, Ops
 from jitgrad.ir.operators import Operators
 from jitgrad.ir.payloads import Shape
-from jitgrad.ir.shapes import SHAPE_RULES
+from jitgrad.ir.shapes import BROADCASTING, SHAPE_RULES
 
 
 class Origin(NamedTuple):
@@ -32,8 +31,19 @@ class GradientOrigin(Origin):
     __slots__ = ()
 
 
-_interned: dict[tuple[Any, ...], ref[UOp]] = {}
-_remove_if_dead = partial(_remove_dead_weakref, _interned)
+class _Entry(ref["UOp"]):
+    """A node's place in its table."""
+
+    __slots__ = ("key", "table")
+
+    key: tuple[Any, ...]
+    table: dict[tuple[Any, ...], _Entry]
+
+
+_interned: dict[Ops, dict[DType, dict[tuple[Any, ...], _Entry]]] = {op: {} for op in Ops}
+"""Most nodes have no payload, so their own tuple of sources is their key. The garbage collector's time, which is much
+of the time to build a large graph, goes by the number of objects."""
+_allocate = object.__new__
 _serials = itertools.count()
 # Looking a member up on an Enum takes Python 3.11 five times as long as reading a global.
 _CONST, _LEAF, _DETACH, _WHERE = Ops.CONST, Ops.LEAF, Ops.DETACH, Ops.WHERE
@@ -42,12 +52,12 @@ _bits = struct.Struct("d").pack
 _KEEP: Any = object()
 
 
-def _forget(key: tuple[Any, ...], _: ref[UOp], remove: Any = _remove_if_dead) -> None:
+def _forget(entry: _Entry, remove: Any = _remove_dead_weakref) -> None:
     """Drop an entry only if it is dead, atomically, as WeakValueDictionary does: another thread may have renewed it.
 
     `remove` is bound here because nodes also die while the module is torn down.
     """
-    remove(key)
+    remove(entry.table, entry.key)
 
 
 class UOp(Operators):
@@ -74,33 +84,43 @@ class UOp(Operators):
     _below: tuple[UOp, ...] | None
 
     def __new__(cls, op: Ops, dtype: DType, src: Iterable[UOp] = (), arg: Any = None) -> UOp:
-        src = tuple(src)
+        key: tuple[Any, ...]
+        key = src = tuple(src)
         if op is _CONST:
             arg = dtype.convert(arg)
-            key = (op, dtype, src, _bits(arg) if dtype.is_float else arg)  # Python holds 0.0 == -0.0 and nan != nan
-        else:
-            key = (op, dtype, src, arg)
-        known = _interned.get(key)
+            key = (src, _bits(arg) if dtype.is_float else arg)  # Python holds 0.0 == -0.0 and nan != nan
+        elif arg is not None:
+            key = (src, arg)
+        try:
+            table = _interned[op][dtype]
+        except KeyError:
+            table = _interned[op].setdefault(dtype, {})
+        known = table.get(key)
         if known is not None and (node := known()) is not None:
             return node
-        node = object.__new__(_draft)
+        node = _allocate(_draft)
         node.op = op
         node.dtype = dtype
         node.src = src
         node.arg = arg
-        node.shape = SHAPE_RULES[op](src, arg)
         node.serial = next(_serials)
         node.origin = node._bounds = node._ranges = node._index = node._below = None
         node.tracked = op is _LEAF
+        shape: Shape = ()
+        alike = op in BROADCASTING  # and its sources have one shape or none, which saves a call
         for source in src:
             if source.tracked:
                 node.tracked = op is not _DETACH and dtype.kind in ("float", "void")
-                break
+            if (other := source.shape) and other is not shape:
+                alike = alike and (not shape or other == shape)
+                shape = other
+        node.shape = shape if alike else SHAPE_RULES[op](src, arg)
         node.__class__ = UOp
+        entry = _Entry(node, _forget)
+        entry.table, entry.key = table, key
         # `setdefault` is atomic, so two threads that build one node agree on it.
-        entry = ref(node, partial(_forget, key))
-        while (winner := _interned.setdefault(key, entry)()) is None:
-            _forget(key, entry)
+        while (winner := table.setdefault(key, entry)()) is None:
+            _forget(entry)
         return winner
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -165,7 +185,7 @@ class UOp(Operators):
     def made_for(self, original: UOp) -> UOp:
         """This node, which takes the source line of the one it stands for unless it has its own."""
         if original.origin is not None and self.origin is None:
-            self.origin = original.origin
+            _set_origin(self, original.origin)
         return self
 
     def toposort(self, enter: Callable[[UOp], bool] | None = None) -> list[UOp]:
@@ -226,6 +246,7 @@ class _Draft(UOp):
 
 
 _draft: type[UOp] = _Draft
+_set_origin = vars(UOp)["origin"].__set__  # past `__setattr__`, which takes as long as finding a node
 
 
 def _free_ranges(node: UOp) -> frozenset[UOp]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +17,7 @@ from jitgrad.rewrite.observing import current_observers
 # that sinks through a graph adds a few levels for each node; the rest is about a second's work.
 _DEPTH_FOR_EACH_NODE = 8
 _SPARE_DEPTH = 100_000
+_REPLACED = object()
 
 
 def graph_rewrite(uop: UOp, matcher: PatternMatcher, ctx: Any = None, bottom_up: bool = False) -> UOp:
@@ -23,56 +26,105 @@ def graph_rewrite(uop: UOp, matcher: PatternMatcher, ctx: Any = None, bottom_up:
     By default a node's sources are rewritten first, from left to right. With `bottom_up` the node comes first and sees
     its original sources. A rule that returns the node itself leaves it as it is.
     """
+    if not gc.isenabled():
+        return _rewrite(uop, matcher, ctx, bottom_up)
+    # Nodes form no cycles. As a large graph is built again, the collector would go over all of it several times, which
+    # takes as long as the rewriting.
+    try:
+        _pauses.append(None)
+        gc.disable()
+        return _rewrite(uop, matcher, ctx, bottom_up)
+    finally:
+        _resume_collector()
+
+
+def _resume_collector() -> None:
+    if _pauses:
+        gc.enable()
+        del _pauses[:1]
+
+
+_pauses: list[None] = []
+os.register_at_fork(after_in_child=_resume_collector)  # the thread that paused it may not be there to resume it
+
+
+def _rewrite(uop: UOp, matcher: PatternMatcher, ctx: Any, bottom_up: bool) -> UOp:
     finished: dict[UOp, UOp] = {}
     unfinished: dict[UOp, Rule | None] = {}  # the way down from the root, with the rule that replaced each node
-    depth_limit = _SPARE_DEPTH
-    observers = current_observers()
+    candidates, new_node, fired = matcher.candidates, UOp.__new__, _Firing(uop, unfinished).fired
+    # A node is yet to be entered. Under None lies one that waits for its sources, and under _REPLACED one that waits
+    # for the node that replaces it. This loop is most of the time that a pass takes, so it calls as little as it can.
+    pending: list[Any] = [uop]
+    sources: tuple[UOp, ...]
+    pop, push = pending.pop, pending.append
+    while pending:
+        node = pop()
+        if node is None:
+            node = new = pop()
+            if len(old := node.src) == 2:
+                sources = left, right = finished[old[0]], finished[old[1]]
+                rules = candidates[node.op, left.op, right.op]
+            else:
+                sources = (*map(finished.__getitem__, old),)
+                rules = candidates[(node.op, sources[0].op) if len(old) == 1 else (node.op,)]
+            if sources != old:
+                new = new_node(UOp, node.op, node.dtype, sources, node.arg)
+                if node.origin is not None:
+                    new.made_for(node)
+                if bottom_up or new in finished or new in unfinished:
+                    pending += (node, new, _REPLACED, new)
+                    continue
+            for rule in () if bottom_up else rules:
+                if (result := rule.attempt(new, ctx)) is not None:
+                    break
+            else:
+                result = new
+            if result is new:
+                finished[node] = finished[new] = new
+                del unfinished[node]
+            else:
+                if new is not node:
+                    pending += (node, new, _REPLACED)
+                pending += (new, fired(rule, new, result), _REPLACED, result)
+        elif node is _REPLACED:
+            result = finished[pop()]
+            finished[node := pop()] = result
+            del unfinished[node]
+        elif node not in finished:
+            if node in unfinished:
+                cycle = itertools.islice(unfinished.values(), list(unfinished).index(node), None)
+                raise CompilerError(f"graph_rewrite: these rules cycle at {node.op!r}: {_names(cycle)}")
+            unfinished[node] = None
+            push(node)
+            if bottom_up and (answer := matcher.first_answer(node, ctx)) and answer[1] is not node:
+                pending += (fired(answer[0], node, answer[1]), _REPLACED, answer[1])
+            else:
+                push(None)
+                pending += node.src[::-1]
+    return finished[uop]
 
-    def replacement(node: UOp) -> UOp:
-        nonlocal depth_limit
-        if (answer := matcher.first_answer(node, ctx)) is None or answer[1] is node:
-            return node
-        rule, result = answer
+
+class _Firing:
+    """All that follows when a rule gives a new node."""
+
+    def __init__(self, root: UOp, unfinished: dict[UOp, Rule | None]) -> None:
+        self.root, self.unfinished, self.depth_limit = root, unfinished, _SPARE_DEPTH
+        self.observers = current_observers()
+
+    def fired(self, rule: Rule, node: UOp, result: object) -> UOp:
         if not isinstance(result, UOp):
             raise TypeError(f"graph_rewrite: rule {rule.name} returned {result!r}, which is not a UOp")
+        unfinished = self.unfinished
         unfinished[node] = rule
-        if len(unfinished) > depth_limit == _SPARE_DEPTH:
-            depth_limit += _DEPTH_FOR_EACH_NODE * len(uop.toposort())
-        if len(unfinished) > depth_limit:
+        if len(unfinished) > self.depth_limit == _SPARE_DEPTH:
+            self.depth_limit += _DEPTH_FOR_EACH_NODE * len(self.root.toposort())
+        if len(unfinished) > self.depth_limit:
             latest = itertools.islice(unfinished.values(), len(unfinished) // 2, None)
             raise CompilerError(f"graph_rewrite: these rules never reach a fixed point: {_names(latest)}")
         inherit_origin(result, node)
-        for observer in observers:
+        for observer in self.observers:
             observer.rule_fired(rule.name, node, result)
         return result
-
-    # A bare node is yet to be entered. A pair waits for the node's sources (None), or for the node that replaces it.
-    pending: list[UOp | tuple[UOp, UOp | None]] = [uop]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, UOp):
-            if item in finished:
-                continue
-            if item in unfinished:
-                cycle = itertools.islice(unfinished.values(), list(unfinished).index(item), None)
-                raise CompilerError(f"graph_rewrite: these rules cycle at {item.op!r}: {_names(cycle)}")
-            unfinished[item] = None
-            if bottom_up and (new := replacement(item)) is not item:
-                pending += ((item, new), new)
-            else:
-                pending.append((item, None))
-                pending += item.src[::-1]
-            continue
-        node, successor = item
-        if successor is None:
-            sources = tuple([finished[source] for source in node.src])
-            new = node.replace(src=sources) if sources != node.src else node if bottom_up else replacement(node)
-            if new is not node:
-                pending += ((node, new), new)
-                continue
-        finished[node] = node if successor is None else finished[successor]
-        del unfinished[node]
-    return finished[uop]
 
 
 def inherit_origin(replacement: UOp, original: UOp) -> UOp:

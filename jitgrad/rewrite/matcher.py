@@ -62,22 +62,34 @@ def _name_of(callback: Callback) -> str:
     return name
 
 
+class _Candidates(dict[tuple[Ops, ...], list[Rule]]):
+    """The rules that could match a node, by its operation and, if it has one or two sources, by theirs too.
+
+    Most nodes have none, and a rule that no node has is never compiled.
+    """
+
+    def __init__(self, rules: tuple[Rule, ...]) -> None:
+        self.rules = rules
+
+    def __missing__(self, key: tuple[Ops, ...]) -> list[Rule]:
+        rules = self[key[:1]] if key[1:] else self.rules
+        found = self[key] = [rule for rule in rules if rule.pattern.admits(key[0], key[1:] or None)]
+        return found
+
+
 class PatternMatcher:
     """Rules in order, each given as `(pattern, callback)` or `(pattern, callback, name)`."""
 
     def __init__(self, rules: Iterable[Rule | tuple[UPat, Callback] | tuple[UPat, Callback, str]]) -> None:
         self.rules = tuple(rule if isinstance(rule, Rule) else Rule(*rule) for rule in rules)
-        self._by_op: dict[Ops, list[Rule]] = {op: [] for op in Ops}
-        for rule in self.rules:
-            for op in Ops if rule.pattern.op is None else set(rule.pattern.op):
-                self._by_op[op].append(rule)
+        self.candidates = _Candidates(self.rules)
 
     def __add__(self, other: PatternMatcher) -> PatternMatcher:
         return PatternMatcher(self.rules + other.rules) if isinstance(other, PatternMatcher) else NotImplemented
 
     def first_answer(self, uop: UOp, ctx: Any = None) -> tuple[Rule, Any] | None:
         """The first rule whose callback gives something other than None, and what it gave."""
-        for rule in self._by_op[uop.op]:
+        for rule in self.candidates[(uop.op, *[each.op for each in uop.src]) if len(uop.src) < 3 else (uop.op,)]:
             if (result := rule.attempt(uop, ctx)) is not None:
                 return rule, result
         return None

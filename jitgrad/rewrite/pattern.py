@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import keyword
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from types import EllipsisType
 from typing import Any, TypeAlias, TypeVar
@@ -109,6 +109,16 @@ class UPat(Operators):
     def _capture(self) -> Attempt:
         return compile_pattern(self, Captures, self.names(), with_context=False)
 
+    def admits(self, op: Ops, sources: Sequence[Ops] | None = None) -> bool:
+        """Whether it could match a node of this operation, whose sources have those."""
+        if self.op is not None and op not in self.op:
+            return False
+        if self.src is None or sources is None:
+            return True
+        if len(sources) < len(self.src) or (len(sources) > len(self.src) and not self.more_sources):
+            return False
+        return any(all(map(UPat.admits, order, sources)) for order in _orders(self))
+
     def names(self) -> list[str]:
         """Each name, as often as it is used."""
         return ([self.name] if self.name else []) + [name for source in self.src or () for name in source.names()]
@@ -129,9 +139,13 @@ _Placement: TypeAlias = list[tuple[UPat, tuple[int, ...]]]
 """Each part of a pattern, parents first, with the path of source numbers to the node that it must match."""
 
 
-def _placements(pattern: UPat, path: tuple[int, ...]) -> Iterator[_Placement]:
+def _orders(pattern: UPat) -> Iterable[tuple[UPat, ...]]:
     sources = pattern.src or ()
-    for order in dict.fromkeys(itertools.permutations(sources)) if isinstance(sources, list) else (sources,):
+    return dict.fromkeys(itertools.permutations(sources)) if isinstance(sources, list) else (sources,)
+
+
+def _placements(pattern: UPat, path: tuple[int, ...]) -> Iterator[_Placement]:
+    for order in _orders(pattern):
         for parts in itertools.product(*(_placements(source, (*path, place)) for place, source in enumerate(order))):
             yield [(pattern, path), *itertools.chain.from_iterable(parts)]
 

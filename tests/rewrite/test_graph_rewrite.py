@@ -1,10 +1,12 @@
+import gc
+
 import pytest
 
 from jitgrad.errors import CompilerError
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.payloads import Param
 from jitgrad.ir.uop import Origin
-from jitgrad.rewrite import Pass, PassManager, PatternMatcher, UPat, graph_rewrite
+from jitgrad.rewrite import Observer, Pass, PassManager, PatternMatcher, UPat, graph_rewrite, observing
 
 a, b = (UOp(Ops.PARAM, dtypes.int64, (), Param(number, ())) for number in range(2))
 x, y = UPat.var("x"), UPat.var("y")
@@ -112,3 +114,35 @@ def test_a_failed_verification_names_the_pass():
     assert manager.run(a, None) is -a
     with pytest.raises(CompilerError, match="after pass negate: a negation"):
         manager.run(a, None, verify=True)
+
+
+def test_an_observer_hears_of_passes_and_rules_in_its_block():
+    heard = []
+
+    class Listener(Observer):
+        def pass_started(self, name, level, before):
+            heard.append((name, before))
+
+        def rule_fired(self, name, before, after):
+            heard.append((before, after))
+
+        def pass_finished(self, run):
+            heard.append((run.name, run.before, run.after))
+
+    manager = PassManager([Pass("algebra", "graph", algebra)])
+    with observing(Listener()):
+        manager.run(-(a + 0))
+    manager.run(-(a + 0))
+    assert heard == [("algebra", -(a + 0)), (a + 0, a), ("algebra", -(a + 0), -a)]
+
+
+def test_the_garbage_collector_is_left_as_it_was():
+    with pytest.raises(ZeroDivisionError):
+        graph_rewrite(-a, PatternMatcher([(-x, lambda x: 1 / 0)]))
+    assert gc.isenabled()
+    gc.disable()
+    try:
+        graph_rewrite(-a, algebra)
+        assert not gc.isenabled()
+    finally:
+        gc.enable()

@@ -11,7 +11,7 @@ from jitgrad.ir.interpreter.numbers import from_storage
 from jitgrad.ir.payloads import Composite
 from jitgrad.ir.uop import sink, toposort
 from jitgrad.ir.verify import verify_graph
-from jitgrad.rewrite import PatternMatcher, graph_rewrite
+from jitgrad.rewrite import Observer, graph_rewrite, observing
 from jitgrad.rewrite.composites import lower_composites
 from jitgrad.rewrite.fma import fuse_multiply_add
 from jitgrad.rewrite.simplify import simplify
@@ -21,23 +21,21 @@ from tests.rewrite.cases import FAMILIES, SIZES, binary_ops, constants, movement
 x, y, z = (param(number, 3, 4) for number in range(3))
 
 
-class Recording(PatternMatcher):
+class Recording(Observer):
     """Keeps every step, so that each is checked alone and two faults cannot cancel."""
 
     def __init__(self):
-        super().__init__(simplify.rules)
         self.steps = []
 
-    def first_answer(self, uop, ctx=None):
-        answer = super().first_answer(uop, ctx)
-        if answer is not None and answer[1] is not uop:
-            self.steps.append((answer[0].name, uop, answer[1]))
-        return answer
+    def rule_fired(self, name, before, after):
+        self.steps.append((name, before, after))
 
 
 def steps_for(roots):
-    graph_rewrite(sink(roots), matcher := Recording())
-    return matcher.steps
+    root = sink(roots)
+    with observing(Recording()) as recording:
+        graph_rewrite(root, simplify)
+    return recording.steps
 
 
 @functools.cache
