@@ -16,7 +16,7 @@ from onnx import ModelProto
 from jitgrad.ir import dtypes
 from jitgrad.onnx.parsing import parse_model
 from jitgrad.onnx.records import Graph, Port
-from jitgrad.onnx.stages import Axes, Stages
+from jitgrad.onnx.stages import Axes, Network, Stages
 from jitgrad.tensor import Tensor
 from jitgrad.tensor.handle import wrap
 from jitgrad.tensor.placement import usable
@@ -36,7 +36,9 @@ def load(path: str | os.PathLike[str] | ModelProto, device: str = "cpu") -> Mode
     else:
         raise TypeError(f"onnx.load: expected a path or an onnx.ModelProto, not {type(path).__name__}")
     try:
-        parsed = parse_model(path if file is None else ModelProto.FromString(file.read_bytes()), file)  # type: ignore[arg-type]
+        parsed = parse_model(
+            path if isinstance(path, ModelProto) else ModelProto.FromString(Path(path).read_bytes()), file
+        )
     except DecodeError:
         raise ValueError(
             f"cannot load {source}: it is no ONNX model, or is damaged, cut short or nested too deep"
@@ -45,7 +47,7 @@ def load(path: str | os.PathLike[str] | ModelProto, device: str = "cpu") -> Mode
         raise ValueError(f"cannot load {source}: {error}") from None
     except NotImplementedError as error:
         raise NotImplementedError(f"cannot load {source}: {error}") from None
-    return Model(*parsed, device)
+    return Model(*parsed, device, source)
 
 
 class Model:
@@ -61,12 +63,14 @@ class Model:
     """The float initializers that have axes, by name. Set `requires_grad` on those to train, or `assign` to them."""
     device: str
 
-    def __init__(self, graph: Graph, inputs: tuple[Port, ...], outputs: tuple[Port, ...], device: str) -> None:
+    def __init__(
+        self, graph: Graph, inputs: tuple[Port, ...], outputs: tuple[Port, ...], device: str, source: str
+    ) -> None:
         self.inputs, self.outputs, self.device = inputs, outputs, device
         names = _weights(graph)
         self.weights = MappingProxyType({name: wrap(stored(graph.constants[name]), None).to(device) for name in names})
         constants = {name: buffer for name, buffer in graph.constants.items() if name not in self.weights}
-        self._stages = Stages(replace(graph, constants=constants), self.weights, device)
+        self._stages = Stages(Network(replace(graph, constants=constants), self.weights, device, source))
         self._ports = {name: Port(name, each.dtype, each.shape) for name, each in graph.constants.items()}
         self._ports |= {port.name: port for port in inputs}
         self._names = tuple(port.name for port in inputs)

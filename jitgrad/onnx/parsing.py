@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 import onnx.inliner
@@ -20,6 +20,9 @@ from jitgrad.onnx.operators import OPERATORS
 from jitgrad.onnx.records import Graph, Node, Operator, Port, Value
 from jitgrad.onnx.tensors import NUMBERS, TensorReader, dtype_of
 from jitgrad.onnx.translation import Step
+
+Versions: TypeAlias = dict[str, int]
+"""The operator set of each domain."""
 
 NEWEST_OPSET = 29
 MAX_DEPTH = 24
@@ -38,7 +41,7 @@ def parse_model(model: ModelProto, path: Path | None) -> tuple[Graph, tuple[Port
     if model.functions:
         _require_small_expansion(model)
         model = onnx.inliner.inline_local_functions(model)
-    parser = _Parser(model.opset_import, TensorReader(path))
+    parser = _Parser(_versions(model), TensorReader(path))
     graph = parser.graph(model.graph)
     inputs = parser.ports(value for value in model.graph.input if value.name not in graph.constants)
     outputs = parser.ports(model.graph.output)
@@ -99,10 +102,9 @@ def _in_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
 
 class _Parser:
     def __init__(
-        self, imports: Iterable[Any], reader: TensorReader, arguments: Mapping[str, AttributeProto] | None = None
+        self, versions: Versions, reader: TensorReader, arguments: Mapping[str, AttributeProto] | None = None
     ) -> None:
-        self.versions = {_domain(each.domain): each.version for each in imports}
-        self.reader = reader
+        self.versions, self.reader = versions, reader
         self.arguments = arguments or {}
         """The attributes of the call, when a function's body is parsed."""
         self.unsupported: set[str] = set()
@@ -186,7 +188,9 @@ class _Parser:
             call.attribute.extend(given.values())
             for attribute, key in zip(call.attribute, given, strict=True):
                 attribute.name = key
-            operator = partial(_expansion, schema, call)
+            operator = partial(_expansion, schema, call, self.versions)
+        if (variant := _refused_variant(name, version, proto.input, attributes)) is not None:
+            raise NotImplementedError(f"{name} with {variant}")
         captured = (each.captures for each in attributes.values() if isinstance(each, Graph))
         reads = frozenset(filter(None, proto.input)).union(*captured)
         return Node(name, label, operator, version, tuple(proto.input), tuple(proto.output), attributes, reads)
@@ -209,6 +213,10 @@ class _Parser:
         return value
 
 
+def _versions(owner: ModelProto | FunctionProto) -> Versions:
+    return {_domain(each.domain): each.version for each in owner.opset_import}
+
+
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
@@ -216,6 +224,17 @@ def _domain(name: str) -> str:
 def _keywords(operator: Operator, schema: defs.OpSchema) -> set[str]:
     spec = _specification(operator)
     return set(schema.attributes) if spec.varkw else {*spec.args, *spec.kwonlyargs}
+
+
+def _refused_variant(name: str, version: int, inputs: Sequence[str], attributes: Mapping[str, Any]) -> str | None:
+    if name == "Scan" and version == 8 and inputs[0]:
+        return "sequence_lens"
+    # ONNX's reference counts the taps of a window that overhang the padding, and ONNX Runtime does not. Without
+    # dilations, PyTorch's exports need the latter.
+    overhangs = attributes.get("ceil_mode") and attributes.get("count_include_pad")
+    if name == "AveragePool" and overhangs and max(attributes.get("dilations") or (1,)) > 1:
+        return "dilations, ceil_mode and count_include_pad together"
+    return None
 
 
 def _extent(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
@@ -235,7 +254,9 @@ def _require_schema(label: str, node: NodeProto, given: Mapping[str, AttributePr
             raise ValueError(f"{label} needs the attribute {name} of type {expected.type.name}")
 
 
-def _expansion(schema: Any, call: NodeProto, step: Step, /, *inputs: Value, **_: Any) -> tuple[Value, ...]:
+def _expansion(
+    schema: Any, call: NodeProto, imports: Versions, step: Step, /, *inputs: Value, **_: Any
+) -> tuple[Value, ...]:
     """The operator of a node that the onnx package defines as a function, which may depend on the inputs' types."""
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
     version = max((each for each in versions if each <= step.version), default=min(versions))
@@ -248,7 +269,8 @@ def _expansion(schema: Any, call: NodeProto, step: Step, /, *inputs: Value, **_:
     if not function.output:
         raise ValueError("the onnx package does not define it for these attributes and inputs")
     defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
-    parser = _Parser(function.opset_import, TensorReader(None), defaults | {each.name: each for each in call.attribute})
+    arguments = defaults | {each.name: each for each in call.attribute}
+    parser = _Parser(imports | _versions(function), TensorReader(None), arguments)
     graph = parser.body(function.input, function.output[: step.outputs], function.node, {})
     parser.finish()
     return tuple(step.run(graph, [*inputs, *[None] * (len(graph.inputs) - len(inputs))]))

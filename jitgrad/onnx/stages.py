@@ -9,15 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from jitgrad.errors import TracingError
 from jitgrad.ir import UOp
+from jitgrad.ir.uop import Origin, toposort
 from jitgrad.onnx.extents import fitted
 from jitgrad.onnx.records import Graph
-from jitgrad.onnx.translation import Place, Question, Scope, Translation
+from jitgrad.onnx.translation import MISFITS, Place, Question, Scope, Translation
 from jitgrad.tensor import Tensor, jit
 from jitgrad.tensor.conversion import term_of
 from jitgrad.tensor.handle import wrap
@@ -34,14 +35,33 @@ Answers: TypeAlias = tuple[tuple[Place, str, bytes], ...]
 _STAGES = 256  # for one model; a detector has some dozens in each call
 
 
+@dataclass(frozen=True, eq=False)
+class Network:
+    graph: Graph
+    weights: Mapping[str, Tensor]
+    device: str
+    source: str
+    """The file. With a node's number, it stands where a profile would show a line of Python."""
+
+
+class _Pause(NamedTuple):
+    """How a stage ends with a question. The values `carried` are further `arguments` for the next."""
+
+    place: Place
+    length: bool
+    asked: Tensor
+    arguments: Arguments = ()
+    carried: tuple[Tensor, ...] = ()
+
+
 class Stages:
-    def __init__(self, graph: Graph, weights: Mapping[str, Tensor], device: str) -> None:
+    def __init__(self, network: Network) -> None:
         @lru_cache(maxsize=_STAGES)
         def jitted(arguments: Arguments, answers: Answers) -> Callable[..., Any]:
             axes = {number: dict(axes) for number, (_, axes) in enumerate(arguments) if axes}
-            return jit(OnnxModel(graph, weights, device, arguments, answers), dynamic_axes=axes or None)
+            return jit(OnnxModel(network, arguments, answers), dynamic_axes=axes or None)
 
-        self.graph, self.jitted = graph, jitted
+        self.nodes, self.jitted = network.graph.nodes, jitted
 
     def run(self, arguments: Arguments, values: list[Any], dynamic: bool = True) -> dict[str, Tensor]:
         inputs = len(arguments)
@@ -49,66 +69,65 @@ class Stages:
         while type(result := self.jitted(arguments, answers)(*values)) is not dict:
             if result is None:
                 return self.run(tuple((name, ()) for name, _ in arguments[:inputs]), values[:inputs], False)
-            place, length, asked, more, carried = result
             try:
-                answer = asked.numpy()
+                answer = result.asked.numpy()
             except TracingError:
                 raise TracingError(
-                    f"{self.graph.nodes[place[0]].label} makes a shape that depends on the values of a traced tensor. "
-                    "Call this model outside jit and vmap"
+                    f"{self.nodes[result.place[0]].label} makes a shape that depends on the values of a traced tensor. "
+                    "Call this model outside the traced function"
                 ) from None
-            arguments, values = arguments + more, [*values, *carried]
-            if length:
-                arguments += ((place, ((0, f"length{place[0]}.{place[1]}"),) * dynamic),)
+            arguments, values = arguments + result.arguments, [*values, *result.carried]
+            if result.length:
+                arguments += ((result.place, ((0, "length{}.{}".format(*result.place)),) * dynamic),)
                 values.append(np.empty((answer.item(), 0), np.uint8))
             else:
-                answers += ((place, answer.dtype.name, answer.tobytes()),)
+                answers += ((result.place, answer.dtype.name, answer.tobytes()),)
         return result
 
 
 @dataclass(frozen=True, eq=False)
 class OnnxModel:
-    """The function of one stage. It gives the outputs, or a question, or None if it cannot have dynamic axes."""
+    """The function of one stage. It gives the outputs, or a pause, or None if it cannot have dynamic axes."""
 
-    graph: Graph
-    weights: Mapping[str, Tensor]
-    device: str
+    network: Network
     arguments: Arguments
     answers: Answers
 
-    def __call__(self, *tensors: Tensor) -> Any:
+    def __call__(self, *tensors: Tensor) -> dict[str, Tensor] | _Pause | None:
+        graph, weights = self.network.graph, self.network.weights
         terms = {name: term_of(tensor) for (name, _), tensor in zip(self.arguments, tensors, strict=True)}
         answers = {place: np.frombuffer(data, dtype) for place, dtype, data in self.answers}
         answers |= {place: np.array(term.shape[0], object) for place, term in terms.items() if type(place) is tuple}
-        translation = Translation(self.device, answers)
+        translation = Translation(self.network.device, answers)
         given = {name: translation.operand(term) for name, term in terms.items() if type(name) is str}
-        scope: Scope = {name: translation.constant(buffer) for name, buffer in self.graph.constants.items()}
-        scope.update({name: translation.operand(term_of(x)) for name, x in self.weights.items() if name not in given})
-        scope.update(given)
+        scope: dict[str, Any] = {name: translation.constant(buffer) for name, buffer in graph.constants.items()}
+        scope |= {name: translation.operand(term_of(x)) for name, x in weights.items() if name not in given} | given
         try:
-            for number, node in enumerate(self.graph.nodes):
-                translation.place = number, 0
-                translation.apply(node, scope)
-                scope.update({name: fitted(given[name], scope[name].shape) for name in node.outputs if name in given})  # type: ignore[union-attr]
+            self._translate(translation, scope, given)
         except Question as question:
-            return self._asked(translation, question, scope, given)
-        except (ValueError, TypeError, IndexError):
+            return self._pause(translation, question, scope, given)
+        except MISFITS:
             if any(axes for _, axes in self.arguments):
                 return None
             raise
-        outputs = _tensors(translation, [scope[name] for name in self.graph.outputs])
-        return dict(zip(self.graph.outputs, outputs, strict=True))
+        return dict(zip(graph.outputs, _tensors(translation, [scope[name] for name in graph.outputs]), strict=True))
 
-    def _asked(self, translation: Translation, question: Question, scope: Scope, given: Mapping[str, UOp]) -> Any:
-        if question.value in translation.operands:
-            return (
-                question.place,
-                question.length,
-                wrap(translation.operands[question.value], current_mode().scope),
-                (),
-                [],
-            )
-        read = set(self.graph.outputs).union(*(node.reads for node in self.graph.nodes[question.place[0] :]))
+    def _translate(self, translation: Translation, scope: dict[str, Any], given: Mapping[str, UOp]) -> None:
+        seen: set[UOp] = set()
+        for number, node in enumerate(self.network.graph.nodes):
+            translation.place = number, 0
+            translation.apply(node, scope)
+            scope |= {name: fitted(given[name], scope[name].shape) for name in node.outputs if name in given}
+            results = (value for name in node.outputs if isinstance(value := scope.get(name), UOp))
+            for made in set(toposort(results, lambda each: each not in seen)) - seen:
+                made.origin = Origin(self.network.source, number) if made.src else made.origin
+                seen.add(made)
+
+    def _pause(self, translation: Translation, question: Question, scope: Scope, given: Mapping[str, UOp]) -> _Pause:
+        if term := translation.operands.get(question.value):
+            return _Pause(question.place, question.length, wrap(term, current_mode().scope))
+        graph = self.network.graph
+        read = set(graph.outputs).union(*(node.reads for node in graph.nodes[question.place[0] :]))
         live = {
             name: value
             for name, value in scope.items()
@@ -120,7 +139,7 @@ class OnnxModel:
             for name, value in live.items()
         )
         asked, *carried = _tensors(translation, [question.value, *live.values()])
-        return question.place, question.length, asked, arguments, carried
+        return _Pause(question.place, question.length, asked, arguments, tuple(carried))
 
 
 def _tensors(translation: Translation, values: list[Any]) -> list[Tensor]:

@@ -35,7 +35,8 @@ Setting: TypeAlias = "UOp | Sequence[Any] | float"
 """An input, or the attribute that it once was."""
 
 _DRAWS = 1 << 32  # the random counters that one call takes: more than the draws of any graph, unrolled
-_ERRORS = (ValueError, TypeError, IndexError, NotImplementedError)
+MISFITS = (ValueError, TypeError, IndexError)
+"""What an operator raises for its inputs. It may yet take them with fixed sizes, or outside a compiled loop."""
 
 
 class Question(Exception):
@@ -95,8 +96,8 @@ class Translation:
             results = node.operator(Step(self, node, scope), *inputs, **node.attributes)
             results = results if isinstance(results, tuple) else (results,)
             scope.update((name, self.folded(results[number])) for number, name in enumerate(node.outputs) if name)
-        except (*_ERRORS, ArithmeticError, AttributeError) as error:  # the last: a sequence or nothing for a tensor
-            kind = next((kind for kind in _ERRORS if isinstance(error, kind)), ValueError)
+        except (*MISFITS, ArithmeticError, AttributeError) as error:  # the last: a sequence or nothing for a tensor
+            kind = next((kind for kind in MISFITS if isinstance(error, kind)), ValueError)
             raise kind(f"{node.label}: {error}") from error
 
     def folded(self, value: Any) -> Any:
@@ -164,7 +165,7 @@ class Step:
         return only
 
     def floats(self, setting: Setting) -> tuple[float, ...]:
-        return tuple(map(float, self.indices(setting)))
+        return tuple(float(x if type(x) is float else as_int("onnx", "a setting", x)) for x in self.indices(setting))
 
     def length(self, value: UOp) -> Index:
         """A single integer, not negative, as an extent. If it depends on data, it becomes a run-time extent."""

@@ -14,7 +14,7 @@ from jitgrad.ir.payloads import Function, Index
 from jitgrad.onnx.extents import at_most, fitted, same
 from jitgrad.onnx.operators.common import item, scalar
 from jitgrad.onnx.records import Graph, Operator
-from jitgrad.onnx.translation import Step
+from jitgrad.onnx.translation import MISFITS, Step
 from jitgrad.ops import nodes
 from jitgrad.ops.control import Branch, Scan, call, function_of, inline, repeat
 
@@ -22,7 +22,6 @@ MAX_UNROLLED = 1024
 """Each step that is followed adds its kernels to the program, so more would take minutes to compile."""
 
 _Advance = Callable[..., list[Any]]
-_MISFITS = (ValueError, TypeError, IndexError)
 
 
 def _like(values: Sequence[Any], models: Sequence[Any]) -> list[UOp]:
@@ -41,7 +40,7 @@ def _if(step: Step, condition: UOp, then_branch: Graph, else_branch: Graph) -> t
         return [*first, *_like(second, first)]
 
     if step.known(condition) is None:
-        with suppress(*_MISFITS):
+        with suppress(*MISFITS):
             function, captured = step.function(both, [holds := scalar(condition)])
             count = len(then_branch.outputs)
             sides = (Function(function.params, side) for side in (function.results[:count], function.results[count:]))
@@ -98,7 +97,7 @@ def _loop(
 
     starts = [TRUE if condition is None else scalar(condition), *state]
     limit = UOp.const(dtypes.int64, dtypes.int64.highest) if trips is None else scalar(trips)
-    with suppress(*_MISFITS):
+    with suppress(*MISFITS):
         return tuple(_compiled_loop(step, advance, starts, limit)[1:])
     (most,) = step.indices(limit)
     return tuple(_unrolled(advance, starts, lambda n, now: at_most(n + 1, most) and bool(step.integer(now[0])))[1:])
@@ -116,7 +115,7 @@ def _scanned(step: Step, body: Graph, state: Sequence[UOp], stacks: Sequence[UOp
     if not all(same(stack.shape[0], length) for stack in stacks):
         raise ValueError(f"its inputs have the lengths {[stack.shape[0] for stack in stacks]}")
     stacks = [nodes.narrow(stack, 0, 0, length) for stack in stacks]
-    with suppress(*_MISFITS):
+    with suppress(*MISFITS):
         function, captured = step.function(build, [*state, *(nodes.full(x.shape[1:], 0, x.dtype) for x in stacks)])
         return call(Scan((length,), function, len(state)), [*state, *stacks, *captured])
     return _unrolled(advance, state, lambda number, _: at_most(number + 1, length))
@@ -132,7 +131,7 @@ def _scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> tuple[UOp, ...]:
-    """In version 8, all values had a batch axis, and the first input gave each sample's length."""
+    """In version 8, all values had a batch axis, and came after an input for the samples' lengths."""
 
     def scan(*values: UOp) -> list[UOp]:
         carried = len(values) - num_scan_inputs
@@ -145,8 +144,6 @@ def _scan(
 
     if step.version > 8:
         return tuple(scan(*inputs))
-    if inputs[0] is not None:
-        raise NotImplementedError("jitgrad does not support sequence_lens, which only version 8 has")
     samples = [scan(*sample) for sample in zip(*map(ops.unstack, inputs[1:]), strict=True)]
     return tuple(map(ops.stack, zip(*samples, strict=True)))
 

@@ -53,6 +53,11 @@ def _cast(step: Step, x: UOp, to: DType, saturate: int = 1, round_mode: str = "u
     return ops.astype(x, to)
 
 
+def _bit_cast(step: Step, x: UOp, to: DType) -> UOp:
+    source, target = (dtypes.uint8 if each is dtypes.bool else each for each in (x.dtype, to))
+    return ops.bitcast(x.cast(source), target).cast(to)
+
+
 def _clip(step: Step, x: UOp, min: UOp | float | None = None, max: UOp | float | None = None) -> UOp:
     return ops.clip(x, min, max)
 
@@ -139,7 +144,7 @@ _FUNCTIONS: dict[str, Callable[..., UOp]] = {
 
 OPERATORS: dict[str, Operator] = {
     **{name: _plain(function) for name, function in _FUNCTIONS.items()},
-    "BitCast": lambda step, x, to: ops.bitcast(x, to),
+    "BitCast": _bit_cast,
     "BitShift": _shift,
     "Cast": _cast,
     "CastLike": lambda step, x, like, saturate=1, round_mode="up": ops.astype(x, like.dtype),

@@ -77,6 +77,13 @@ def _along_rows(function: Callable[[UOp, int], UOp]) -> Operator:
     return operator
 
 
+def _log_softmax(x: UOp, axis: int) -> UOp:
+    """The greatest term of the sum is 1. It is kept apart, so that a probability next to 1 keeps its logarithm."""
+    shifted = nodes.widen(x) - ops.detach(nodes.reduce_across(Ops.MAX, nodes.widen(x), (axis,)))
+    peaks, others = (_sum(side.where(ops.exp(shifted), 0), (axis,)) for side in (shifted.eq(0), shifted.ne(0)))
+    return ops.subtract(shifted, ops.log1p(peaks - 1 + others)).cast(x.dtype)
+
+
 def _hardmax(x: UOp, axis: int) -> UOp:
     return nodes.hits(ops.argmax(x, axis), x.shape, axis).cast(x.dtype)
 
@@ -105,7 +112,7 @@ OPERATORS: dict[str, Operator] = {
     "GlobalLpPool": lambda step, x, p=2: norm(x, p, lambda terms: _sum(terms, range(2, len(x.shape)))),
     "GlobalMaxPool": _over_image(_REDUCERS["ReduceMax"]),
     "Hardmax": _along_rows(_hardmax),
-    "LogSoftmax": _along_rows(ops.log_softmax),
+    "LogSoftmax": _along_rows(_log_softmax),
     "LpNormalization": _normalized,
     "Softmax": _along_rows(ops.softmax),
 }

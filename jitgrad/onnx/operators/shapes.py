@@ -135,14 +135,21 @@ def _pad(
     given = step.indices(pads)
     if len(given) != 2 * len(along):
         raise ValueError(f"pads {given} are not two for each of {len(along)} axes")
-    widths: list[Any] = [(0, 0)] * len(x.shape)
+    borders: list[Any] = [(0, 0)] * len(x.shape)
+    cuts = borders.copy()
     for axis, before, after in zip(along, given, given[len(along) :], strict=False):
-        widths[axis] = maximum(before, 0), maximum(after, 0)
-        cut_before, cut_after = widths[axis][0] - before, widths[axis][1] - after
-        x = pieces(x, axis, (cut_before, x.shape[axis] - cut_before - cut_after, cut_after))[1]
+        borders[axis], cuts[axis] = ([maximum(sign * n, 0) for n in (before, after)] for sign in (1, -1))
+
+    def cropped(x: UOp) -> UOp:
+        for axis, (before, after) in enumerate(cuts):
+            x = pieces(x, axis, (before, x.shape[axis] - before - after, after))[1]
+        return x
+
+    if mode != "constant":
+        return ops.pad(cropped(x), borders, mode)
     if isinstance(value, UOp):
         value = None if 0 in value.shape else scalar(value)
-    return ops.pad(x, widths, mode, 0 if value is None else value)
+    return cropped(ops.pad(x, borders, mode, 0 if value is None else value))
 
 
 def _depth_to_space(step: Step, x: UOp, blocksize: int, mode: str = "DCR") -> UOp:

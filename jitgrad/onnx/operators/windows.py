@@ -162,9 +162,9 @@ def _norm_pool(step: Step, x: UOp, p: int = 2, **sliding: Any) -> UOp:
 def _unpool(step: Step, x: UOp, places: UOp, output_shape: UOp | None = None, **sliding: Any) -> UOp:
     pairs = zip(Sliding(**sliding).slides(x), x.shape[2:], strict=True)
     shape = (*x.shape[:2], *(slide.covered(count) - slide.before - after for (slide, after), count in pairs))
-    flat = ops.scatter(nodes.full((element_count(shape),), 0, x.dtype), nodes.flatten(places), nodes.flatten(x))
-    wanted = shape if output_shape is None else step.indices(output_shape)
-    return ops.pad(nodes.reshape(flat, shape), [(0, n - own) for n, own in zip(wanted, shape, strict=True)])
+    shape = shape if output_shape is None else step.indices(output_shape)
+    flat = ops.scatter(ops.zeros(element_count(shape), x.dtype), nodes.flatten(places), nodes.flatten(x))
+    return ops.reshape(flat, shape)
 
 
 def _columns_to_image(step: Step, x: UOp, image_shape: UOp, block_shape: UOp, **sliding: Any) -> UOp:
