@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import overload
 
 from jitgrad.engine.pipeline import Job, build_tiles
 from jitgrad.errors import CompilerError, ScheduleError
@@ -27,12 +29,21 @@ PRIORITY = 250
 _SHORTEST_TRANSPOSE = 4  # along a shorter axis, gathering single elements costs no more
 _SUGGESTIONS = 6
 
+Edit = Callable[[LoopNest], object]
+Targets = str | Sequence[str]
 
-def schedule(edit: Callable[[LoopNest], object], *, targets: str | Sequence[str] = ()) -> Pass:
+
+@overload
+def schedule(edit: Edit, *, targets: Targets = ()) -> Pass: ...
+@overload
+def schedule(*, targets: Targets) -> Callable[[Edit], Pass]: ...
+def schedule(edit: Edit | None = None, *, targets: Targets = ()) -> Pass | Callable[[Edit], Pass]:
     """Make a pass of a function that edits the `LoopNest` of each kernel. One that it leaves alone keeps its schedule.
 
     Use it as a decorator. An illegal schedule raises ScheduleError, with the reason, when the function is compiled.
     """
+    if edit is None:
+        return partial(schedule, targets=targets)
     require_function("schedule", edit)
 
     def scheduled(kernel: Kernel, job: Job) -> Kernel:
