@@ -141,10 +141,11 @@ _INFIXES = {
 
 
 def _affine(node: UOp, atoms: list[_Text]) -> _Text:
-    constant, terms = node.arg
+    """Longest stride first. The node's own order is by age, and so depends on what else the process has compiled."""
+    constant, products = node.arg
+    terms = [(n, sorted(atoms[place].within(_PREFIX) for place in places)) for n, places in (*products, (constant, ()))]
     text = ""
-    for coefficient, places in sorted([*terms, (constant, ())], key=lambda term: term[0] < 0):
-        factors = [atoms[place].within(_PREFIX) for place in places]
+    for coefficient, factors in sorted(terms, key=lambda t: (t[0] < 0, -len(t[1]), -abs(t[0]), t[1])):
         if coefficient:
             text += " - " if coefficient < 0 else " + "
             text += "*".join(factors if factors and abs(coefficient) == 1 else [*factors, str(abs(coefficient))])
