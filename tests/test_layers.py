@@ -21,7 +21,8 @@ LAYERS = [
     {"tensor"},
     {"nn", "files", "random", "einops_backend"},
     {"optim", "onnx", "distributed", "kernel", "extend", "explore"},
-    {"__init__"},
+    {"command"},
+    {"__init__", "__main__"},
 ]
 DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
 ONLY_IMPORTER = {"llvmlite": "llvm", "pycuda": "gpu"}

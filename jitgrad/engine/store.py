@@ -78,6 +78,14 @@ def folder_of(options: Options) -> str | None:
     return caches and os.path.join(caches, "jitgrad")
 
 
+def own_files(folder: str) -> list[os.DirEntry[str]]:
+    """The cache's own files in a folder. Any of them can be deleted at any time."""
+    with suppress(FileNotFoundError), os.scandir(folder) as files:
+        ours = (file for file in files if file.name == _TALLY or re.fullmatch(_OUR_FILE, file.name))
+        return [file for file in ours if file.is_file(follow_symlinks=False)]
+    return []
+
+
 @contextmanager
 def _opened(options: Options | None, create: bool) -> Iterator[int]:
     """The folder as a descriptor, so that the one that is used is the one that was checked."""

@@ -52,7 +52,7 @@ class Stopwatch:
     def __init__(self, program: Program, job: Job, plan: Plan | None, sizes: Mapping[str, int], prepares: bool) -> None:
         self.program, self.job, self.sizes, self.prepares = program, job, sizes, prepares
         self.device = device_named(job.target.device)
-        self._plan = plan and ref(plan)
+        self._plan = ref(plan) if plan else None
 
     @cached_property
     def linked(self) -> list[Any]:
@@ -64,7 +64,7 @@ class Stopwatch:
 
         Code from the disk cache has no plan. Eager code's may have no source lines, or those of equal code elsewhere.
         """
-        plan = self._plan and self._plan()
+        plan = self._plan() if self._plan else None
         lines = {origin for kernel in plan.kernels() for origin in kernel.origins} if plan else set()
         if plan is None or lines.isdisjoint(result.origin for result in self.job.function.results):
             plan = replan(self.job)

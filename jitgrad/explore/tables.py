@@ -37,7 +37,7 @@ def format_table(heads: Sequence[str], rows: Iterable[Sequence[str]], words: Seq
     cells = [[cut(cell) for cell in row] for row in (heads, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     aligns = [str.ljust if head in words else str.rjust for head in heads]
-    lines = ("  ".join(align(*cell) for align, *cell in zip(aligns, row, widths, strict=True)) for row in cells)
+    lines = ("  ".join(align(cell, n) for align, cell, n in zip(aligns, row, widths, strict=True)) for row in cells)
     return "\n".join(map(str.rstrip, lines))
 
 
