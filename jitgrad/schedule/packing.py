@@ -27,7 +27,7 @@ def _with_packing(step: Step, plan: Plan) -> Iterator[Step]:
             if stage.place is Place.PROGRAM:
                 written, loads[stage.value] = _pack(stage, step, plan)
                 need = "wants it in another order" if stage.value.op is Ops.LOAD else "would compute it many times"
-                packing = Kernel.of(written, like=step, reason=f"the contraction that reads it {need}")
+                packing = Kernel.of(written, like=step, reason=f"the kernel that reads it {need}")
                 yield replace(packing, body=renumber_ranges(simplify_ranges(packing.body)))
         if loads:
             step = replace(step, body=reindex(step.body, loads), schedule=schedule.over(loads))
