@@ -28,7 +28,7 @@ def matmul_kernel(a, b, out, rows, columns, depth, stages):
 
 @k.autotune(
     {"tile": (256, 256, 256)},  # for a CPU's second cache
-    {"tile": (512, 128, 512)},
+    {"tile": (1024, 64, 512)},
     {"tile": (128, 64, 16)},  # for a GPU's multiply-adds
     {"tile": (64, 128, 64), "stages": 6},  # for its tensor cores
     {"tile": (128, 128, 64), "threads": 256},

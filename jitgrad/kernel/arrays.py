@@ -77,11 +77,12 @@ class Array:
         if self._role == "input":
             raise TypeError(f"{name}: a kernel's inputs are read-only. Store to an Output")
         (index, selected), wanted, region = places(key, self.shape), condition(name, mask), record.region
-        shape, tile = common_shape(name, selected, wanted.shape, region.mask_shape), as_tile(name, value, self.dtype)
+        place = Tile(read(self._node, index), common_shape(name, selected, wanted.shape, region.mask_shape))
+        shape, tile = place.shape, as_tile(name, value, self.dtype)
         aligned = zip(tile.shape[::-1], shape[::-1], strict=False)
         if len(tile.shape) > len(shape) or any(ours not in (1, theirs) for ours, theirs in aligned):
             raise ValueError(f"{name}: a tile of shape {tile.shape} does not fit a place of shape {shape}")
-        record.add(Store(read(self._node, index), tile._node, all_of((wanted._node, region.mask)), shape, queued))
+        record.add(Store(place._node, tile._node, all_of((wanted._node, region.mask)), shape, queued))
 
     def prefetch(self, key: Any) -> None:
         """Start to bring part of an input into the cache. No result depends on it."""

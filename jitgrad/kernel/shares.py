@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from jitgrad.errors import ScheduleError
 from jitgrad.ir import UOp
 from jitgrad.ir.affine import TRUE, all_of, index_of, nonnegative
+from jitgrad.ir.blocks import register_limit
 from jitgrad.ir.instructions import DOT_DEPTH, GROUP
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.target import Target
@@ -37,6 +38,8 @@ LANES = 4
 """Neighbouring elements of a thread: 16 bytes of float32."""
 _WIDEST = 256
 """The longest side of a warpgroup's product, and of the copy engine's box."""
+_SPARE_REGISTERS = 32
+"""A warpgroup's sums cannot spill, and ptxas gives each thread 26 registers besides them."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ def even_share(builder: Builder, shape: Extents, lanes: int = LANES) -> Share:
     return share
 
 
-def _arrangements(dots: Dots, threads: int, height: int, width: int, depth: int) -> Iterator[tuple[int, int]]:
+def _arrangements(dots: Dots, threads: int, height: int, width: int, depth: int, registers: int) -> Iterator[tuple[int, int]]:
     """The numbers of threads down and across with which these units can take a product."""
     for down in (1 << power for power in range(1, threads.bit_length())):
         across, rows = threads // down, height // down
@@ -99,7 +102,8 @@ def _arrangements(dots: Dots, threads: int, height: int, width: int, depth: int)
             fits = depth % DOT_DEPTH == 0 and down >= 8 and across >= 4 and rows % 2 == width % (4 * across) == 0
         else:
             whole = depth % DOT_DEPTH == width % 32 == threads % GROUP == 0
-            fits = whole and (rows, across) == (2, 4) and max(height, width, depth) <= _WIDEST
+            has_room = width // 2 + _SPARE_REGISTERS <= registers and max(height, width, depth) <= _WIDEST
+            fits = whole and has_room and (rows, across) == (2, 4)
         if fits and height % down == 0 and rows * width // (across * DOTS[dots].lanes) <= MAX_TILE_ROWS:
             yield down, across
 
@@ -107,8 +111,9 @@ def _arrangements(dots: Dots, threads: int, height: int, width: int, depth: int)
 def dot_for(builder: Builder, product: Product, target: Target) -> Dot | None:
     """The most powerful units that suit a product's shape, arranged to read the least. None if there are none."""
     (height, width), units = extents(product.result), units_for((product.left, product.right), target)
+    registers = register_limit(builder.threads, target)
     for dots in dict.fromkeys([*reversed(units), Dots.THREAD]) if product.result.dtype.is_float else ():
-        if found := list(_arrangements(dots, builder.threads, height, width, product.depth)):
+        if found := list(_arrangements(dots, builder.threads, height, width, product.depth, registers)):
             scale = 1 if dots is Dots.THREAD else 2  # a warp is twice as many threads down as across
             best = min(found, key=lambda each: (scale * height // each[0] + width // each[1], sum(each)))
             return DOTS[dots](builder, height, width, *best)

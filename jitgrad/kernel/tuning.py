@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextvars
-import functools
 import time
+from functools import lru_cache, partial, wraps
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,12 @@ from jitgrad.engine.search.race import ratio, take_turns
 from jitgrad.errors import ScheduleError
 from jitgrad.ir import DType
 from jitgrad.ops.promotion import as_dtype
-from jitgrad.settings import current_options, options
+from jitgrad.settings import Options, current_options, options
 from jitgrad.tensor import Tensor, jit
 from jitgrad.tensor.creation import zeros
+from jitgrad.tensor.placement import common_device, default_device
 from jitgrad.tensor.scalars import pin
+from jitgrad.tensor.trees import leaves
 
 Settings = Mapping[str, Any]
 
@@ -39,20 +41,18 @@ def autotune(*candidates: Settings) -> Callable[[Callable[..., Any]], Callable[.
         raise TypeError("autotune: expected one dict of keywords for each candidate")
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.lru_cache(maxsize=_REMEMBERED)
-        def fastest(described: tuple[Any, ...], names: tuple[str, ...], device: str, threads: int) -> Settings:
+        @lru_cache(maxsize=_REMEMBERED)
+        def fastest(described: tuple[Any, ...], names: tuple[str, ...], given: Options) -> Settings:
             # A new context is outside any trace, so the candidates really run.
-            race = partial(_race, function, candidates, described, names, device, threads)
-            return contextvars.Context().run(race)
+            return contextvars.Context().run(_race, function, candidates, described, names, given)
 
         def choose(*args: Any, **kwargs: Any) -> Settings:
             values = [*args, *kwargs.values()]
-            devices = {each.device for each in values if isinstance(each, Tensor)} - {"cpu"}
-            device = min(devices, default="cpu" if any(isinstance(each, Tensor) for each in values) else "")
-            given = current_options()
-            return fastest(tuple(map(_described, values)), tuple(kwargs), device or given.device, given.threads)
+            device = common_device("autotune", [each._term.kind for each in values if isinstance(each, Tensor)])
+            given = replace(current_options(), device=device or default_device())
+            return fastest(tuple(map(_described, values)), tuple(kwargs), given)
 
-        @functools.wraps(function)
+        @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs, **choose(*args, **kwargs))
 
@@ -69,8 +69,8 @@ class _Like(tuple[tuple[int, ...], DType]):
 def _described(value: Any) -> Hashable:
     if isinstance(value, Tensor | np.ndarray):
         return _Like((tuple(map(pin, value.shape)), as_dtype(value.dtype)))
-    if not isinstance(value := pin(value), Hashable):
-        raise TypeError(f"autotune: an argument must be a tensor or hashable, and a {type(value).__name__} is neither")
+    if not isinstance(value := pin(value), Hashable) or any(isinstance(each, Tensor) for each in leaves(value)):
+        raise TypeError("autotune: each argument must be a tensor, or a hashable value that holds none")
     return value
 
 
@@ -79,12 +79,11 @@ def _race(
     candidates: Sequence[Settings],
     described: Sequence[Any],
     names: Sequence[str],
-    device: str,
-    threads: int,
+    given: Options,
 ) -> Settings:
-    with options(device=device, threads=threads):
+    with options(**vars(given)):
         values = [zeros(each[0], dtype=each[1]).realize() if isinstance(each, _Like) else each for each in described]
-        count, seconds = len(values) - len(names), device_named(device).seconds
+        count, seconds = len(values) - len(names), device_named(given.device).seconds
         args, kwargs = values[:count], dict(zip(names, values[count:], strict=True))
         fitting, rivals, refusals = [], [], []
         for settings in candidates:
@@ -97,6 +96,6 @@ def _race(
             fitting.append(settings)
             rivals.append(partial(seconds, [run], int(_SAMPLE_SECONDS / max(seconds([run], 1)[0], 1e-6)) + 1))
         if not fitting:
-            raise ScheduleError("\n".join([f"autotune: no candidate fits the {device}", *refusals]))
+            raise ScheduleError("\n".join([f"autotune: no candidate fits the device {given.device}", *refusals]))
         rounds = [[each[0] for each in taken] for taken in take_turns(rivals, time.perf_counter() + RACE_SECONDS)]
     return min(zip(fitting, rounds, strict=True), key=lambda pair: ratio(pair[1], rounds[0]))[0]

@@ -24,7 +24,17 @@ from jitgrad.schedule.layout import choose_order
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.movement import INDEX_MAPS, spanned
 from jitgrad.schedule.plan import Check, Handwritten, HostCall, Kernel, Plan, Repeat, Sealed, Step
-from jitgrad.schedule.ranges import dense_offset, dense_strides, extent_of, load, offset, points, ranges_over, store
+from jitgrad.schedule.ranges import (
+    dense_offset,
+    dense_strides,
+    estimate,
+    extent_of,
+    load,
+    offset,
+    points,
+    ranges_over,
+    store,
+)
 
 Updates = tuple[tuple[int, int], ...]
 PlanFunction = Callable[[Function, Updates], Plan]
@@ -282,7 +292,7 @@ class Rangeify:
             zeros = store(memory, dense_offset(axes), UOp.const(memory.dtype, 0), axes)
             yield replace(Kernel.of(zeros, reason="a tile kernel may not write all of it"), alone=True)
         launch = node.replace(src=[*(self.layouts[source].memory for source in node.src), *written])
-        work = program.operations + sum(memory.arg.size for memory in launch.src)
+        work = program.operations + sum(estimate(memory.arg.size) for memory in launch.src)
         schedule = Schedule((), cycles=work * 4 // self.target.vector_bytes)  # a vector of 32-bit values each cycle
         yield Sealed(Handwritten(sink([launch]), frozenset(filter(None, [node.origin])), reason, schedule))
 
