@@ -60,6 +60,8 @@ class Site:
     takes_folds: bool = True
     rows: frozenset[UOp] | None = None
     folds: int = 0
+    terms: int = 0
+    """Of its largest reduction."""
     nodes: int = 0
     origins: set[Origin] = field(default_factory=set)
 
@@ -280,7 +282,7 @@ def _reason_to_store_reduction(node: UOp, uses: Collection[Use], size: int, targ
     element, site, *_ = next(iter(uses))
     varying = element.ranges
     tasks = target.cores if site.rows in (None, varying) else points(site.rows or ())
-    if tasks < target.cores and is_worth_sharing(_size(node.src[0]), tasks, target):
+    if tasks < target.cores and _size(node.src[0]) > SERIAL_POINTS:  # within a row, even a GPU runs these in turn
         return "its reader's rows are too few to share among threads"
     if all(_needs_no_rows(use) for use in uses):
         return None
@@ -290,7 +292,8 @@ def _reason_to_store_reduction(node: UOp, uses: Collection[Use], size: int, targ
         return "its reader would have to run down its columns"
     strip = 4 * target.vector_bytes // node.dtype.itemsize if site.innermost in varying else 1
     elements = max(_size(node.src[0]), points(site.axes))
-    if points(varying) < strip * target.cores and is_worth_sharing(elements, points(varying) // strip, target):
+    large = is_worth_sharing(elements, points(varying) // strip, target) or site.terms > max(elements, SERIAL_POINTS)
+    if points(varying) < strip * target.cores and large:
         return "its rows are too few to share among threads"
     return None
 
@@ -317,6 +320,7 @@ def admit(node: UOp, uses: Collection[Use]) -> Role | None:
     contraction = is_contraction(node)
     for use in uses:
         use.site.folds += 1
+        use.site.terms = max(use.site.terms, _size(node.src[0]))
         use.site.takes_folds &= not contraction
         if not is_short(node) and not _needs_no_rows(use):
             use.site.rows = use.element.ranges

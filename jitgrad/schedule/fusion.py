@@ -12,7 +12,7 @@ from jitgrad.ir.affine import TRUE, coefficient_of, divide, index_of, lone_atom,
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
-from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load
+from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load, streamed_matrix
 from jitgrad.schedule.cost import MAX_FOLDS, MAX_NODES, is_worth_sharing, length_of
 from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail
 from jitgrad.schedule.ranges import TINY_EXTENT, estimate, extent_of, is_tiny, new_range, nodes_of, points, reindex
@@ -220,7 +220,8 @@ def _keeps_its_speed(body: UOp, parts: Sequence[Kernel], target: Target) -> bool
     if any(inner.ranges & set(outer.bound_ranges) and not outer.ranges <= inner.ranges for outer, inner in nested):
         return False
     elements = max(map(points, [*domains, *(node.src[0].ranges for node in folds)]))
-    if not is_worth_sharing(elements, _tasks(body, target), target):
+    streams = any(streamed_matrix(node) for part in parts for node in part.folds)
+    if not streams and not is_worth_sharing(elements, _tasks(body, target), target):
         return True
     enough = target.cores * (2 if target.is_gpu else 1)
     return _tasks(body, target) >= min(enough, max(_tasks(part.body, target) for part in parts))

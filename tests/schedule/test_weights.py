@@ -80,6 +80,24 @@ def test_one_row_reads_weights_in_place_and_ahead(use):
     assert "prefetch" in levels["tile"]
 
 
+def gated_layer(x, w):
+    normed = F.rms_norm(x, INNER)
+    return F.linear(normed, w[:300]) * F.linear(normed, w[300:600])
+
+
+def one_query(x, w):
+    keys = w.reshape(-1)[: 12 * 256 * 64].reshape(12, 256, 64).astype(jg.float32)
+    return F.scaled_dot_product_attention(x[:, :64].broadcast_to((12, 1, 64)), keys, keys)
+
+
+@pytest.mark.parametrize("function", [gated_layer, one_query])
+def test_a_gpu_reads_a_matrix_with_many_blocks(function):
+    x, w = drawn((1, INNER)), drawn((OUTER, INNER), jg.bfloat16)
+    kernels = jg.inspect_ir(function, x, w, level="tile", target="sm_90a").split("kernel ")
+    blocks = [re.search(r"parallel\((\d+)", kernel) for kernel in kernels if "bfloat16[" in kernel]
+    assert blocks and all(count and int(count[1]) > 12 for count in blocks)
+
+
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(("limit", "copies"), [(1 << 20, 1), (1 << 19, 0)])
 def test_only_small_mapped_weights_are_packed(tmp_path, monkeypatch, limit, copies):
