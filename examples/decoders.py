@@ -12,7 +12,7 @@ import jitgrad.nn.functional as F
 
 CHUNK = 256
 """A prompt is read this many tokens at a time, which bounds the memory for attention's scores."""
-WINDOW_STEP = 64
+WINDOW_STEP = 128
 """Attention looks at the filled part of the cache, rounded up to this, so that most steps share their sizes."""
 
 
