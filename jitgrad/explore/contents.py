@@ -18,7 +18,7 @@ from jitgrad.ir import Ops, UOp
 from jitgrad.ir.payloads import Function
 from jitgrad.ir.printer import format_graph, format_payload, format_tiles, format_type
 from jitgrad.ir.tiles import TileKernel
-from jitgrad.ir.uop import GradientOrigin, Origin, sink
+from jitgrad.ir.uop import GradientOrigin, LabelledOrigin, Origin, sink
 from jitgrad.llvm.emitter import emit_kernel
 from jitgrad.llvm.loader import assembly
 from jitgrad.schedule.census import kernels_of, working_steps
@@ -58,7 +58,7 @@ class Contents:
             "passes": passes,
             "kernels": kernels,
             "nodes": nodes,
-            "lines": [{"place": place_of(line), "code": code_of(line)} for line in self.lines],
+            "lines": list(map(_line_record, self.lines)),
             "texts": list(self.texts),
         }
 
@@ -70,7 +70,8 @@ class Contents:
         return self._numbers(nodes)
 
     def _line(self, origin: Origin) -> int:
-        return self.lines.setdefault(Origin(*origin), len(self.lines))
+        forward = Origin(*origin) if isinstance(origin, GradientOrigin) else origin
+        return self.lines.setdefault(forward, len(self.lines))
 
     def _text(self, text: str) -> int:
         return self.texts.setdefault(text, len(self.texts))
@@ -125,7 +126,7 @@ class Contents:
         old = dict.fromkeys(text for run in changing for text in self._parts(run.before))
         new = dict.fromkeys(text for run in changing for text in self._parts(run.after))
         removed, added = ([self._text(text) for text in a if text not in b] for a, b in ((old, new), (new, old)))
-        note = "only the kernels that changed are shown" if removed or added else "it changed no kernel"
+        note = "only what changed is shown" if removed or added else "it changed no kernel"
         return record | {"removed": removed, "added": added, "changes": bool(removed or added), "note": note}
 
     def _parts(self, ir: UOp | Plan | Kernel | TileKernel) -> list[str]:
@@ -196,6 +197,12 @@ class Contents:
             llvm = emit_kernel(tiles, tiles.name, target).text
             self._codes[id(tiles)] = list(map(self._text, (format_tiles(tiles), llvm, assembly(llvm, target))))
         return self._codes[id(tiles)]
+
+
+def _line_record(origin: Origin) -> Record:
+    """A search looks in a label but not in code, where a word would match all the nodes of its line."""
+    code = code_of(origin)
+    return {"place": place_of(origin), "code": code, "label": code * isinstance(origin, LabelledOrigin)}
 
 
 def _speed(cost: KernelCost, seconds: float, whole: float) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,9 @@ class _Paths:
         for number, found in [*trace.state.found.items()] * 2:
             if found.parents:
                 self.by_id[number] = self.of_slot(*found.parents[0])
+            # The walk does not enter an ONNX model, whose weights cannot be replaced.
+            if isinstance(weights := inspect.getattr_static(found.value, "weights", None), MappingProxyType):
+                self.by_id |= {id(tensor): str(name) for name, tensor in weights.items()}
 
     def of_slot(self, holder: Holder, key: Any) -> str:
         owner: Found = holder.found

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.opcodes import ELEMENTWISE, MOVEMENT
 from jitgrad.ir.printer import operation_name
-from jitgrad.ir.uop import GradientOrigin, Origin
+from jitgrad.ir.uop import GradientOrigin, LabelledOrigin, Origin
 
 INPUTS = frozenset({Ops.PARAM, Ops.BUFFER})
 
@@ -56,5 +56,9 @@ def place_of(origin: Origin) -> str:
 
 
 def code_of(origin: Origin) -> str:
-    """The text of the line, if its file can be read."""
-    return shortened(linecache.getline(origin.file, origin.line).strip())
+    """The text of the line, if it is Python that can be read from a file or a notebook's cell."""
+    if isinstance(origin, LabelledOrigin):
+        return shortened(origin.label)
+    linecache.checkcache(origin.file)  # or an edited file would show its old lines
+    is_python = origin.file.endswith(".py") or origin.file in linecache.cache
+    return shortened(linecache.getline(origin.file, origin.line).strip()) if is_python else ""

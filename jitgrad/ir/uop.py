@@ -25,6 +25,17 @@ class Origin(NamedTuple):
     line: int
 
 
+class LabelledOrigin(Origin):
+    """That of a node of a model's file, which has no lines to read. `line` is the node's number."""
+
+    label: str
+
+    def __new__(cls, file: str, line: int, label: str = "") -> LabelledOrigin:
+        origin = super().__new__(cls, file, line)
+        origin.label = label
+        return origin
+
+
 class GradientOrigin(Origin):
     """That of a node which computes part of the line's gradient. It equals the line's own."""
 

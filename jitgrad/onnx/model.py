@@ -67,6 +67,7 @@ class Model:
         self, graph: Graph, inputs: tuple[Port, ...], outputs: tuple[Port, ...], device: str, source: str
     ) -> None:
         self.inputs, self.outputs, self.device = inputs, outputs, device
+        self.__name__ = os.path.basename(source)
         names = _weights(graph)
         self.weights = MappingProxyType({name: wrap(stored(graph.constants[name]), None).to(device) for name in names})
         constants = {name: buffer for name, buffer in graph.constants.items() if name not in self.weights}

@@ -15,7 +15,7 @@ import numpy as np
 
 from jitgrad.errors import TracingError
 from jitgrad.ir import UOp
-from jitgrad.ir.uop import Origin, toposort
+from jitgrad.ir.uop import LabelledOrigin, toposort
 from jitgrad.onnx.extents import fitted
 from jitgrad.onnx.records import Graph
 from jitgrad.onnx.translation import MISFITS, Place, Question, Scope, Translation
@@ -120,7 +120,7 @@ class OnnxModel:
             scope |= {name: fitted(given[name], scope[name].shape) for name in node.outputs if name in given}
             results = (value for name in node.outputs if isinstance(value := scope.get(name), UOp))
             for made in set(toposort(results, lambda each: each not in seen)) - seen:
-                made.origin = Origin(self.network.source, number) if made.src else made.origin
+                made.origin = LabelledOrigin(self.network.source, number, node.label) if made.src else made.origin
                 seen.add(made)
 
     def _pause(self, translation: Translation, question: Question, scope: Scope, given: Mapping[str, UOp]) -> _Pause:

@@ -9,6 +9,7 @@ import pytest
 import jitgrad as jg
 import jitgrad.nn.functional as F
 from jitgrad import Tensor, nn, optim
+from jitgrad import kernel as k
 from jitgrad.ir import Ops
 from jitgrad.rewrite import UPat
 
@@ -110,7 +111,17 @@ def attend(x):
     return F.scaled_dot_product_attention(x, x, x, is_causal=True)
 
 
+@k.kernel
+def roots(x, out):
+    out[:8] = k.sqrt(x[:8])
+
+
+def by_hand(x):
+    return roots(x, k.Output(x.shape), grid=1) + 1
+
+
 PROGRAMS = {
+    "handwritten": (lambda x: by_hand(x * x), (8,)),
     "attention": (attend, (1, 2, 8, 4)),
     "scan": (lambda x: jg.scan(lambda total, row: (total + row, total * row), x[0], x)[1], (5, 3)),
     "branch": (lambda x: jg.cond(x.sum() > 0, jg.exp, jg.tanh, x), (7,)),
@@ -130,6 +141,7 @@ def test_results_are_those_of_the_compiled_function(name, level):
     np.testing.assert_allclose(found, jg.jit(function)(x).numpy(), rtol=0, atol=1e-5)
 
 
+@pytest.mark.cpu_only
 def test_a_gpu_kernel_needs_no_card():
     debugger = jg.debug(lambda x: (x * x).sum(), np.ones(4096, np.float32), level="tile", target="sm_80")
     exchanges = debugger.watch(Ops.SHUFFLE)
@@ -252,6 +264,11 @@ def test_a_nan_is_followed_into_loops_and_not_into_composites():
     assert (source.stop.operation, source.stop.lines[0].line) == ("sqrt", line_of(falling, "return"))
     masked = np.full((2, 3), -np.inf, np.float32)
     assert jg.find_nan(lambda x: F.softmax(x, dim=1), masked).stop.operation == "Softmax"
+
+
+def test_a_handwritten_kernel_makes_a_nan_or_passes_one_on():
+    assert jg.find_nan(by_hand, -np.ones(8, np.float32)).stop.operation == "kernel"
+    assert jg.find_nan(by_hand, np.full(8, np.nan, np.float32)).input == "x"
 
 
 def test_a_long_chain():

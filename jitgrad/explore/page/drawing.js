@@ -17,7 +17,9 @@ function element(tag, properties = {}, ...children) {
 
 const link = (text, onclick) => element("button", { className: "link", onclick }, text);
 const facts = (rows) =>
-  rows.filter(([, value]) => value.length).flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]);
+  rows
+    .filter(([, value]) => value.length)
+    .flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]);
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
 class Drawing {
@@ -27,9 +29,11 @@ class Drawing {
     this.camera = { x: 0, y: 0, zoom: 1 };
     this.canvas = element("canvas");
     this.details = element("div", { className: "details", hidden: true });
-    const buttons = [["+", "+", "Zoom in"], ["\u2212", "-", "Zoom out"], ["Fit", "0", "Fit"]].map(([text, key, title]) =>
-      element("button", { title, onclick: () => this.press(key) }, text),
-    );
+    const buttons = [
+      ["+", "+", "Zoom in"],
+      ["\u2212", "-", "Zoom out"],
+      ["Fit", "0", "Fit"],
+    ].map(([text, key, title]) => element("button", { title, onclick: () => this.press(key) }, text));
     const zoom = element("div", { className: "zoom" }, buttons);
     figure.append(element("div", { className: "drawing" }, this.canvas, this.details), zoom);
     new ResizeObserver(() => this.redraw()).observe(this.canvas);
@@ -129,7 +133,8 @@ class Drawing {
   }
 
   nearest(x, y) {
-    const away = (place) => Math.max(Math.abs(this.xs[place] - x) / BOX.width, Math.abs(this.ys[place] - y) / BOX.height);
+    const away = (place) =>
+      Math.max(Math.abs(this.xs[place] - x) / BOX.width, Math.abs(this.ys[place] - y) / BOX.height);
     return this.nodes.reduce((best, _, place) => (away(place) < away(best) ? place : best), 0);
   }
 
@@ -172,7 +177,8 @@ class Drawing {
     const { x, y, zoom } = this.camera;
     const point = [x + across / zoom, y + down / zoom];
     const place = this.nearest(...point);
-    const hits = Math.abs(this.xs[place] - point[0]) < BOX.width / 2 && Math.abs(this.ys[place] - point[1]) < BOX.height / 2;
+    const hits =
+      Math.abs(this.xs[place] - point[0]) < BOX.width / 2 && Math.abs(this.ys[place] - point[1]) < BOX.height / 2;
     if (zoom < LEGIBLE / 2) this.goTo(this.nodes[place]);
     else this.select(hits ? this.nodes[place] : null);
   }
@@ -279,7 +285,8 @@ class Drawing {
     const dots = (colour, size, wanted) => {
       pen.fillStyle = colour;
       this.nodes.forEach((node, place) => {
-        if (wanted(node)) pen.fillRect(left + this.xs[place] * across - size, this.ys[place] * down - size / 2, 2 * size, size);
+        if (wanted(node))
+          pen.fillRect(left + this.xs[place] * across - size, this.ys[place] * down - size / 2, 2 * size, size);
       });
     };
     dots(INK.edge, 1.5, () => true);

@@ -19,7 +19,8 @@ async function readData() {
   const bytes = Uint8Array.from(atob(byId("data").textContent), (character) => character.charCodeAt(0));
   const data = await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
   data.nodesOf = (numbers) => numbers.map((number) => data.nodes[number]);
-  for (const node of data.nodes) Object.assign(node, { sources: data.nodesOf(node.sources), line: data.lines[node.line] });
+  for (const node of data.nodes)
+    Object.assign(node, { sources: data.nodesOf(node.sources), line: data.lines[node.line] });
   for (const line of data.lines) line.kernels = [];
   for (const kernel of data.kernels) {
     kernel.lines = kernel.lines.map((number) => data.lines[number]);
@@ -57,7 +58,11 @@ class GraphTab {
   }
 
   lineButton(line) {
-    const parts = [element("span", {}, line.place), muted(this.byLine.get(line).length), element("code", {}, line.code)];
+    const parts = [
+      element("span", {}, line.place),
+      muted(this.byLine.get(line).length),
+      element("code", {}, line.code),
+    ];
     return element("button", { title: line.code, onclick: () => this.showLine(line) }, parts);
   }
 
@@ -74,7 +79,7 @@ class GraphTab {
   }
 
   find(words) {
-    const text = (node) => [node.title, node.settings, node.type, node.line?.place].join(" ");
+    const text = (node) => [node.title, node.settings, node.type, node.line?.place, node.line?.label].join(" ");
     this.drawing.matches = new Set(words.length ? this.drawing.nodes.filter((node) => hasAll(text(node), words)) : []);
     markCurrent(this.buttons.values(), null);
     this.drawing.select(null);
@@ -96,7 +101,8 @@ class RewritesTab {
     Object.assign(this, { data, steps: [], firsts: [], at: 0, buttons: [] });
     this.drawings = ["before", "after"].map((id) => new Drawing(byId(id), data, (node) => page.describe(node)));
     data.passes.forEach((pass, number) => {
-      if (pass.level !== data.passes[number - 1]?.level) byId("passes").append(element("h2", {}, `${pass.level} level`));
+      if (pass.level !== data.passes[number - 1]?.level)
+        byId("passes").append(element("h2", {}, `${pass.level} level`));
       this.add(pass);
     });
     byId("slider").max = this.steps.length - 1;
@@ -146,8 +152,12 @@ class RewritesTab {
   showRewrite(pass, rewrite) {
     const nodesOf = this.data.nodesOf;
     const line = this.data.nodes[rewrite.before].line;
-    byId("rule-note").textContent = `A rule of the pass ${pass.name}` + (line ? `, at ${line.place}: ${line.code}` : "");
-    [["removed", rewrite.before], ["added", rewrite.after]].forEach(([mark, root], side) => {
+    byId("rule-note").textContent =
+      `A rule of the pass ${pass.name}` + (line ? `, at ${line.place}: ${line.code}` : "");
+    [
+      ["removed", rewrite.before],
+      ["added", rewrite.after],
+    ].forEach(([mark, root], side) => {
       const changed = nodesOf(rewrite[mark]);
       const read = new Set([this.data.nodes[root], ...changed.flatMap((node) => node.sources)]);
       const kept = nodesOf(rewrite.kept).filter((node) => read.has(node));
@@ -166,7 +176,11 @@ class RewritesTab {
         const marks = new Map(this.data.nodesOf(pass[mark]).map((node) => [node, mark]));
         this.drawings[side].show(this.data.nodesOf(graph.nodes), this.data.nodesOf(graph.results), marks);
       } else {
-        const lines = (numbers) => numbers.map((number) => this.data.texts[number]).join("\n\n").split("\n");
+        const lines = (numbers) =>
+          numbers
+            .map((number) => this.data.texts[number])
+            .join("\n\n")
+            .split("\n");
         const others = new Set(["", ...lines(pass[side ? "removed" : "added"])]);
         const shown = (line) => (others.has(line) ? `${line}\n` : element("span", { className: mark }, `${line}\n`));
         byId(side ? "text-after" : "text-before").replaceChildren(element("div", {}, lines(pass[mark]).map(shown)));
@@ -205,7 +219,9 @@ class KernelsTab {
       const parts = [element("span", {}, kernel.name), muted(kernel.time), about, bar];
       kernel.button = element("button", { title: kernel.name, onclick: () => this.goTo(kernel) }, parts);
     }
-    this.levels = data.levels.map((name, level) => element("button", { onclick: () => this.goTo(this.kernel, level) }, name));
+    this.levels = data.levels.map((name, level) =>
+      element("button", { onclick: () => this.goTo(this.kernel, level) }, name),
+    );
     byId("levels").append(...this.levels);
     byId("total").textContent = data.total;
     byId("order").hidden = !longest;
@@ -216,7 +232,13 @@ class KernelsTab {
   sort() {
     const byTime = byId("order").value === "time";
     this.listed = this.data.kernels.toSorted((one, other) => (byTime ? other.seconds - one.seconds : 0));
-    byId("kernel-list").replaceChildren(element("div", {}, this.listed.map((kernel) => kernel.button)));
+    byId("kernel-list").replaceChildren(
+      element(
+        "div",
+        {},
+        this.listed.map((kernel) => kernel.button),
+      ),
+    );
     if (byTime) this.goTo(this.listed[0]);
   }
 
@@ -227,7 +249,10 @@ class KernelsTab {
   goTo(kernel, level = this.level) {
     if (!kernel) return;
     Object.assign(this, { kernel, level });
-    markCurrent(this.listed.map((each) => each.button), kernel.button);
+    markCurrent(
+      this.listed.map((each) => each.button),
+      kernel.button,
+    );
     markCurrent(this.levels, this.levels[level]);
     const lines = kernel.lines.map((line) => this.page.lineLink(line));
     byId("kernel-name").textContent = kernel.name;
@@ -272,7 +297,10 @@ class Page {
   open(name) {
     this.tab = this.tabs[name];
     for (const each in this.tabs) byId(each).hidden = each !== name;
-    markCurrent(this.buttons, this.buttons.find((button) => button.dataset.tab === name));
+    markCurrent(
+      this.buttons,
+      this.buttons.find((button) => button.dataset.tab === name),
+    );
     byId("search").value = "";
     this.tab.open();
     this.search();
