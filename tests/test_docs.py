@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch, capsys):
+def test_page(page, tmp_path, monkeypatch, capsys, pytestconfig):
     text = page.read_text(encoding="utf-8")
     assert all((page.parent / link).exists() for link in LINK.findall(EXAMPLE.sub("", text)))
     monkeypatch.chdir(tmp_path)
@@ -22,7 +22,8 @@ def test_page(page, tmp_path, monkeypatch, capsys):
     for example in EXAMPLE.finditer(text):
         capsys.readouterr()
         exec(compile(example[1], str(page), "exec"), namespace)
-        if shown := OUTPUT.match(text, example.end()):
+        # The simulator puts the CPU's heuristics in place of the GPU's.
+        if (shown := OUTPUT.match(text, example.end())) and pytestconfig.getoption("device") != "simulated":
             assert capsys.readouterr().out == shown[1]
 
 

@@ -99,7 +99,7 @@ class Stopwatch:
     def _labels(self) -> list[tuple[str, int, int]]:
         labels = []
         for step in self.steps():
-            padding, (flops, traffic) = " " * (40 - len(step_name(step, self.sizes))), census(step, self.sizes)
+            padding, (flops, _, traffic) = " " * (40 - len(step_name(step, self.sizes))), census(step, self.sizes)
             labels.append((step_name(step, self.sizes, sys.stderr.isatty()) + padding, flops, traffic.total()))
         return labels
 

@@ -28,6 +28,8 @@ class KernelCost:
     """The `file` and `line` of each operation of the user's that is in it."""
     flops: int
     """Floating-point operations. A multiply-add counts two, and a maths function one."""
+    other_operations: int
+    """About how many more it takes: on integers and booleans, and for the rest of each maths function or division."""
     bytes: int
     """An element counts once if it is read, and once if it is written."""
     level: Level
@@ -61,10 +63,14 @@ class KernelCost:
 
     @property
     def bound(self) -> Literal["compute", "memory", "latency"]:
-        """Which takes longest at the roofline: "compute", "memory", or for very little work "latency"."""
-        if self.least_seconds < self.roofline.latency:
+        """What is likely to take longest: "compute", "memory", or for very little work "latency"."""
+        peaks, moving = self.roofline.peaks, self.bytes / self.level.bandwidth
+        computing = (
+            self.flops / peaks[self.precision] + 2 * self.other_operations / peaks["float32"]
+        )  # as multiply-adds
+        if max(computing, moving) < self.roofline.latency:
             return "latency"
-        return "compute" if self.least_seconds > self.bytes / self.level.bandwidth else "memory"
+        return "compute" if computing > moving else "memory"
 
 
 @dataclass(frozen=True)
@@ -115,8 +121,8 @@ def costs_of(steps: Sequence[Step], sizes: Mapping[str, int], roofline: Roofline
     counts, written = [census(step, sizes) for step in steps], {memory for step in steps for memory in step.writes}
     old = [{memory: size for memory, size in each.traffic.items() if memory not in written} for each in counts]
     all_old = sum({memory: size for each in old for memory, size in each.items()}.values())
-    for step, (flops, traffic), own in zip(steps, counts, old, strict=True):
+    for step, (flops, others, traffic), own in zip(steps, counts, old, strict=True):
         lines = tuple(sorted({origin for kernel in kernels_of(step) for origin in kernel.origins}))
         moved = traffic.total()
         level = roofline.level_for(max(moved, all_old) if 2 * sum(own.values()) > moved else moved)
-        yield KernelCost(step_name(step, sizes), lines, flops, moved, level, step, roofline)
+        yield KernelCost(step_name(step, sizes), lines, flops, others, moved, level, step, roofline)

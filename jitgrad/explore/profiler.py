@@ -121,7 +121,7 @@ class Profile:
         if limit is not None and limit < 0:
             raise ValueError(f"table: limit must be None or from 0 up, not {limit}")
         lines = [self.summary(), *map(str, self._rooflines)]
-        return "\n".join([*lines, _format_kernels(self.kernels, limit) if self.kernels else "no kernel ran"])
+        return "\n".join([*lines, _format_kernels(self.kernels, limit) if self.kernels else "no kernel was timed"])
 
     def __str__(self) -> str:
         return self.table()
@@ -212,9 +212,9 @@ def _kernel_times(runs: Sequence[Run], steps: Sequence[Step]) -> Iterator[Kernel
     by_sizes = (zip(each.tolist(), costs_of(steps, key.sizes, roofline), strict=True) for key, each in counts.items())
     for linked, time_taken, *works in zip(first.linked, seconds, *by_sizes, strict=True):
         calls, cost = sum(count for count, _ in works), works[0][1]
-        flops = sum(count * each.flops for count, each in works) // max(calls, 1)
-        moved = sum(count * each.bytes for count, each in works) // max(calls, 1)
-        known = cost.name, cost.lines or (runs[0].caller,), flops, moved, cost.level, cost.step, roofline
+        amounts = [(count * each.flops, count * each.other_operations, count * each.bytes) for count, each in works]
+        flops, others, moved = (sum(column) // max(calls, 1) for column in zip(*amounts, strict=True))
+        known = cost.name, cost.lines or (runs[0].caller,), flops, others, moved, cost.level, cost.step, roofline
         residency = first.device.residency(linked) if isinstance(linked, Launch) else None
         yield KernelTime(*known, first.device.name, calls, time_taken, first.prepares, residency)
 

@@ -77,6 +77,7 @@ def test_bounds(target):
     big = np.broadcast_to(np.float32(1), (2048, 2048))
     assert bound(lambda x: x @ x, big) == "compute"
     assert bound(lambda x: x + 1, big) == "memory"
+    assert bound(lambda x: x.sin().exp().tanh().log().cos(), big) == "compute"  # though it is only five FLOPs
     assert bound(lambda x: x + 1, ones(8)) == "latency"
 
 

@@ -14,6 +14,7 @@ import pytest
 import jitgrad as jg
 import jitgrad.nn.functional as F
 from jitgrad import Tensor, engine, nn, optim
+from jitgrad import kernel as k
 from jitgrad.engine.timing import Stopwatch
 from jitgrad.explore.inspection import Lowering
 from jitgrad.explore.profiler import rehearse
@@ -223,7 +224,11 @@ def test_the_table_the_picture_and_the_trace(tmp_path):
 def test_an_empty_block():
     with jg.profile() as profile:
         pass
-    assert profile.kernels == () and "no kernel ran" in str(profile) and profile.chrome_trace() == {"traceEvents": []}
+    assert (
+        profile.kernels == ()
+        and "no kernel was timed" in str(profile)
+        and profile.chrome_trace() == {"traceEvents": []}
+    )
     assert ElementTree.fromstring(profile.roofline_svg()).tag == f"{SVG}svg"
 
 
@@ -238,3 +243,14 @@ def test_a_rehearsal_changes_nothing():
     assert len(rehearse(lowering)) == len(list(lowering.plan.kernels()))
     np.testing.assert_array_equal(state.numpy(), randn(50, 70))
     assert rehearse(Lowering(step, (randn(50, 200),), {}, "sm_80")) is None
+
+
+def test_a_users_tile_kernel_has_its_name_and_its_work():
+    @k.kernel
+    def doubled(x, out):
+        at = k.block_id() * 64
+        out[at : at + 64] = x[at : at + 64] * 2
+
+    with jg.profile() as profile:
+        doubled(Tensor(randn(640)), k.Output((640,), jg.float32), grid=10).numpy()
+    assert ("doubled", 640, 2 * 4 * 640) in [(each.name, each.flops, each.bytes) for each in profile.kernels]
