@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from jitgrad.explore.analysis import KernelCost, analysis_of, costs_of
@@ -22,7 +22,7 @@ from jitgrad.ir.uop import GradientOrigin, LabelledOrigin, Origin, sink
 from jitgrad.llvm.emitter import emit_kernel
 from jitgrad.llvm.loader import assembly
 from jitgrad.schedule.census import kernels_of, working_steps
-from jitgrad.schedule.plan import Kernel, Plan
+from jitgrad.schedule.plan import Kernel, Plan, Step
 
 Record = dict[str, Any]
 
@@ -145,50 +145,46 @@ class Contents:
     def _kernels(self, seconds: Sequence[float] | None) -> tuple[list[Record], str]:
         """Those of a call and then those that prepare weights, and a line about them all."""
         lowering, analysis = self.lowering, analysis_of(self.lowering)
-        plan, whole = lowering.plan, sum(seconds or ())
-        named = {buffer: [self.names[param]] for buffer, param in zip(plan.inputs, lowering.inputs, strict=True)}
-        for step in plan.preparation:
-            named |= dict.fromkeys(step.writes, sorted({name for each in step.reads for name in named.get(each, ())}))
-        records, outermost = [], {*plan.preparation, *plan.steps}  # a loop's kernels number their buffers afresh
+        costs, whole = analysis.kernels, sum(seconds or ())
+        if seconds is None:
+            records = [self._kernel(cost, f"at least {scaled(cost.least_seconds, 's')}") for cost in costs]
+        else:
+            records = [
+                self._kernel(cost, _speed(cost, own, whole)) | {"time": scaled(own, "s"), "seconds": own}
+                for cost, own in zip(costs, seconds, strict=True)
+            ]
+        for cost in costs_of(list(working_steps(lowering.plan.preparation)), lowering.sizes, analysis.roofline):
+            records.append(self._kernel(cost, "it runs only when a weight has changed") | {"time": "once"})
+        timing = "not timed, since it cannot run here alone" if seconds is None else scaled(whole, "s")
+        return records, f"{len(costs):,} kernel{'s' * (len(costs) != 1)}, {scaled(analysis.flops, 'FLOP')}, {timing}"
 
-        def add(cost: KernelCost, time: str, facts: list[tuple[str, str]], seconds: float = 0) -> None:
-            reads = cost.step.reads if cost.step in outermost else ()
-            inputs = ", ".join(sorted({name for buffer in reads for name in named.get(buffer, ())}))
-            records.append(self._kernel(cost, facts) | {"inputs": inputs, "time": time, "seconds": seconds})
+    @cached_property
+    def _inputs(self) -> dict[Step, list[str]]:
+        """The names that each step reads, also through prepared copies. A loop numbers its buffers afresh."""
+        plan, read = self.lowering.plan, {}
+        named = {buffer: [name] for buffer, name in zip(plan.inputs, self.names.values(), strict=True)}
+        for place, step in enumerate((*plan.preparation, *plan.steps)):
+            read[step] = sorted({name for buffer in step.reads for name in named.get(buffer, ())})
+            if place < len(plan.preparation):
+                named |= dict.fromkeys(step.writes, read[step])
+        return read
 
-        for number, cost in enumerate(analysis.kernels):
-            if seconds is None:
-                add(cost, "", [("time", f"at least {scaled(cost.least_seconds, 's')}")])
-            else:
-                add(
-                    cost,
-                    scaled(seconds[number], "s"),
-                    [("time", _speed(cost, seconds[number], whole))],
-                    seconds[number],
-                )
-        for cost in costs_of(list(working_steps(plan.preparation)), lowering.sizes, analysis.roofline):
-            add(cost, "once", [("runs", "when a weight has changed")])
-        count = (
-            f"{len(analysis.kernels):,} kernel{'s' * (len(analysis.kernels) != 1)}, {scaled(analysis.flops, 'FLOP')}"
-        )
-        timing = "not timed, since the target does not run here" if seconds is None else scaled(whole, "s")
-        return records, f"{count}, {timing}"
-
-    def _kernel(self, cost: KernelCost, facts: list[tuple[str, str]]) -> Record:
+    def _kernel(self, cost: KernelCost, timing: str) -> Record:
         work = f"{scaled(cost.flops, 'FLOP')} and {scaled(cost.bytes, 'B')}; likely bound by {cost.bound}"
-        tiles, llvm, machine = texts = [], [], []  # type: ignore[var-annotated]
+        levels: list[list[int]] = [[self._text(self._format_step(cost.step))], [], [], []]
         for kernel in kernels_of(cost.step):
-            renamed = (
-                f"{format_payload(new)[0]} is {format_payload(old)[0]}" for new, old in kernel.canonical()[1].items()
-            )
-            tiles.append(self._text(f"# in the loop nest, {', '.join(renamed)}"))
-            for level, text in zip(texts, self._code(self.lowering.tiles_of(kernel)), strict=True):
+            renamed = (f"m{new.arg.number} is m{old.arg.number}" for new, old in kernel.canonical()[1].items())
+            levels[1].append(self._text(f"# in the loop nest, {', '.join(renamed)}"))
+            for level, text in zip(levels[1:], self._code(self.lowering.tiles_of(kernel)), strict=True):
                 level.append(text)
         return {
             "name": cost.name,
+            "time": "",
+            "seconds": 0,
+            "inputs": ", ".join(self._inputs.get(cost.step, ())),
             "lines": list(map(self._line, cost.lines)),
-            "facts": [*facts, ("work", work), ("cut because", cost.reason)],
-            "texts": [[self._text(self._format_step(cost.step))], tiles, llvm, machine],
+            "facts": [("time", timing), ("work", work), ("cut because", cost.reason)],
+            "texts": levels,
         }
 
     def _code(self, tiles: TileKernel) -> list[int]:
