@@ -114,7 +114,7 @@ class ContractPlanner:
         self.panel = self.tile.width * self.lanes
         self.right = contraction.operand_along(self.tile.columns)
         self.left = contraction.other(self.right)
-        self.source = narrowed(self.right) if narrowed(self.right).op is Ops.LOAD else self.right
+        self.source = narrowed(self.right)
         """The right operand as memory holds it: 16-bit floats are widened in registers, a vector at a time."""
         self.reduction = self._reduction_blocks()
         self.depth = math.prod(self.reduction.values())
@@ -214,11 +214,11 @@ class ContractPlanner:
         tasks = math.prod(-(-tile_count(a, steps[a]) // count) for a, count in tiles.items() if a not in operand.ranges)
         whole = self.may_pack and not any(each.src[0].ranges for each in operand.ranges)
         place = Place.PROGRAM if whole and (operand in self.constant or tasks > MAX_RESTAGING) else Place.BLOCK
-        source = main_load(operand)
         if operand is self.right and place is Place.PROGRAM:
             operand = self.source
-        elif narrowed(operand) is source and (operand in self.constant or self._is_larger(operand)):
+        elif narrowed(operand) is not operand and (operand in self.constant or self._is_larger(operand)):
             place = Place.BLOCK  # widening at each broadcast is slow, and a whole copy of weights is twice their size
+        source = main_load(operand)
         across = contiguous_axis(source)
         turned = source and across and distance(source, axis) > 4 and points([across]) >= 4 and not across.src[0].ranges
         return Stage(operand, place, axis, width, across if turned else None)

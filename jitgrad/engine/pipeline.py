@@ -208,7 +208,7 @@ FUNCTION_PASSES = PassManager(
         DECOMPOSE,
         Pass("order collectives", "graph", lambda graph, job: order_collectives(graph), priority=100),
         Pass("simplify", "graph", simplify, priority=200, optimize=1),
-        Pass("widen late", "graph", widen_late, priority=300, optimize=1, targets=("cuda",)),
+        Pass("widen late", "graph", widen_late, priority=300, optimize=1),
         Pass("fuse multiply-adds", "graph", lambda graph, job: fuse_multiply_add(graph), priority=300, optimize=1),
         Pass("rangeify", "schedule", _rangeify),
         Pass("group kernels", "schedule", _group_kernels, optimize=3),

@@ -14,7 +14,7 @@ from jitgrad.schedule.arena import aligned
 from jitgrad.schedule.axes import Axes
 from jitgrad.schedule.chain import Chain
 from jitgrad.schedule.loops import Copies, Dots, Kind, Pipeline, Place, Schedule, Stage
-from jitgrad.schedule.matrices import copies_for, units_for
+from jitgrad.schedule.matrices import copies_for, narrowed, units_for
 from jitgrad.schedule.plan import Kernel
 from jitgrad.schedule.ranges import extent_of, kept_extent, nodes_of
 
@@ -219,7 +219,7 @@ def _contract_faults(axes: Axes, schedule: Schedule, target: Target) -> Iterator
             yield "a contraction has no rows to keep a value for"
         if stage.place is Place.BLOCK:
             yield from _block_faults(axes, schedule, stage, vectors[0])
-        elif stage.value not in axes.contraction.operands and stage.value.op is not Ops.LOAD:
+        elif stage.value.op is not Ops.LOAD and narrowed(stage.value) not in map(narrowed, axes.contraction.operands):
             yield "a contraction stages only its operands and its loads ahead"
 
 

@@ -11,7 +11,15 @@ from jitgrad.tensor.capture import entry
 
 INNER, OUTER = 330, 610
 
+
+def repeated(x, w):
+    wide = w.astype(jg.float32)
+    return jg.scan(lambda x, _: (x @ wide.T @ wide, None), x, jg.arange(3))[0]
+
+
 USES = {
+    "joined": ((OUTER, INNER), lambda x, w: x @ jg.concat([w[100:], w[:100]]).T),
+    "widened before a loop": ((OUTER, INNER), repeated),
     "linear": ((OUTER, INNER), lambda x, w: F.linear(x, w)),
     "matmul": ((INNER, OUTER), lambda x, w: x @ w),
     "weights on the left": ((OUTER, INNER), lambda x, w: w @ x.T),
@@ -63,6 +71,13 @@ def test_products_are_float32_arithmetic(rows, dtype, transposed):
     expected = x.numpy() @ (values.T if transposed else values)
     assert_close(product(x), expected)
     assert_close(jg.jit(product)(x), expected)
+
+
+@pytest.mark.parametrize("use", ["joined", "widened before a loop", "weights on the left"])
+def test_16_bit_weights_give_what_their_float32_values_do(use):
+    shape, function = USES[use]
+    x, w = drawn((20, INNER), seed=1), drawn(shape, jg.bfloat16)
+    assert_close(jg.jit(lambda x: function(x, w))(x), function(x, w.astype(jg.float32).realize()).numpy())
 
 
 def test_convolutions_are_float32_arithmetic():
