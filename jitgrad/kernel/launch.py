@@ -42,7 +42,7 @@ class Output:
     dtype: Any = dtypes.float32
 
 
-def kernel(function: Callable[..., None]) -> Callable[..., Any]:
+def kernel(function: Callable[..., object]) -> Callable[..., Any]:
     """Make an operation of a function that says what one block of threads does.
 
     Call the result with the function's arguments, and with `grid`, the count of blocks along each axis; `threads` for

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from jitgrad import ops
-from jitgrad.ir import UOp
 from jitgrad.kernel.tiles import Tile, Value, apply
 
 __all__ = [
@@ -14,7 +14,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _on_tiles(function: Callable[..., UOp]) -> Callable[..., Tile]:
+def _on_tiles(function: Any) -> Callable[..., Tile]:
     def lifted(*values: Value) -> Tile:
         return apply(function, *values)
 

@@ -217,7 +217,8 @@ def dot(left: Tile, right: Tile, start: Value = 0) -> Tile:
     if isinstance(start, Tile) and (start.dtype is not dtype or common_shape("dot", shape, start.shape) != shape):
         raise ValueError(f"dot: the product is {dtype} of shape {shape}, so it cannot be added to {start}")
     result = record.array(dtype, shape)
-    record.add(Product(result, *(expression("dot", each, dtype) for each in (start, left, right)), left.shape[1]))
+    sums, first, second = (expression("dot", each, dtype) for each in (start, left, right))
+    record.add(Product(result, sums, first, second, left.shape[1]))
     return Tile(read(result), shape)
 
 

@@ -235,6 +235,8 @@ class Plan:
         for step in self.steps:
             if isinstance(step, Repeat):
                 yield from itertools.chain(step.condition.kernels(), step.body.kernels())
+            elif isinstance(step, Sealed):
+                yield step.kernel
             elif not isinstance(step, Check | HostCall):
                 yield from step.kernels if isinstance(step, Group) else (step,)
 

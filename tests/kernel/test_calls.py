@@ -8,6 +8,7 @@ from jitgrad import kernel as k
 from jitgrad.engine.compiled import compile_function
 from jitgrad.engine.kernels import statistics
 from jitgrad.errors import ScheduleError
+from jitgrad.extend import custom_op
 from jitgrad.ir.interpreter import evaluate
 from jitgrad.tensor.tracing import trace_function
 from tests.engine.running import job_for, run_interpreted
@@ -85,6 +86,15 @@ def test_it_has_no_gradient_but_lets_others_pass():
         axpy(x, x).sum().backward()
     (axpy(x.detach(), x.detach()) * x).sum().backward()
     close(x.grad, 3 * x.numpy())
+
+
+def test_it_can_be_the_lowering_of_a_custom_operation():
+    operation = custom_op(lambda x, y: 2 * x + y)
+    operation.lowering("cpu", "cuda")(axpy)
+    x = jg.Tensor(randn(70), requires_grad=True)
+    (operation(x, x) ** 2).sum().backward()
+    close(x.grad, 18 * x.numpy())
+    assert all("axpy_kernel" in jg.inspect_ir(operation, x, x, target=target) for target in ("cpu", "sm_80"))
 
 
 def test_it_shows_at_every_level_and_runs_in_the_interpreter():

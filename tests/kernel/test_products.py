@@ -60,6 +60,20 @@ def test_an_empty_product_is_zero():
     check(partial(matmul, tile=(32, 32, 16)), [randn(5, 0), randn(0, 7)], np.zeros((5, 7), np.float32))
 
 
+@pytest.mark.parametrize("passes", [0, 2])
+def test_a_pipelined_loop_may_make_any_number_of_passes(passes):
+    @k.kernel
+    def partly(a, b, count, out):
+        def step(n, total):
+            return k.dot(a[:, :32], b[32 * n : 32 * n + 32], total)
+
+        out[:] = k.loop(0, passes, step, k.loop(0, k.minimum(count[0], 3), step, k.zeros((64, 32)), 3), 3)
+
+    tensors, (a, b) = operands("bfloat16", (64, 32), (96, 32))
+    wanted = 2 * a @ b.reshape(3, 32, 32)[:passes].sum(0)
+    check(lambda *x: partly(*x, k.Output((64, 32))), [*tensors, np.array([passes], np.uint8)], wanted)
+
+
 def test_integers_multiply_exactly():
     @k.kernel
     def square(x, out):
