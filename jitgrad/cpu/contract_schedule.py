@@ -109,7 +109,8 @@ class ContractPlanner:
         self.lanes = target.vector_bytes // self.itemsize
         self.output = kernel.body.src[0]
         fixed = (each for each in contraction.operands if constants.issuperset(nodes_of(each, Ops.MEMORY)))
-        self.constant = {operand for operand in fixed if may_pack and not varies_by_block(operand)}
+        whole = (each for each in fixed if all(map(is_fixed, each.ranges)) and not varies_by_block(each))
+        self.constant = set(whole if may_pack else ())
         self.tile, self.cycles = min(self._tiles(), key=lambda found: found[1])
         self.panel = self.tile.width * self.lanes
         self.right = contraction.operand_along(self.tile.columns)

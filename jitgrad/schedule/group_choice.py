@@ -169,12 +169,19 @@ class ChainFinder:
         """The longest chain along an axis, and shorter ones until the blocks of one fit the cache."""
         grown = list(self._grow(last, axis).items())
         for start in range(len(grown) - 1):
-            if chain := self._chain(last, dict(grown[start:])):
+            if (chain := self._chain(last, dict(grown[start:]))) and not self._splits(chain, grown[:start]):
                 saving = sum(self._saving(kernel, chain.members) for kernel in chain.local)
                 products = sum(points(node.src[0].ranges) for kernel in chain.members for node in kernel.folds)
                 if (chain.fits and products <= MAX_INTENSITY * saving) or saving > HUGE * self.target.l2_bytes:
                     yield saving * (1 if chain.fits else 0.5), chain
                     return
+
+    def _splits(self, chain: Chain, dropped: Iterable[tuple[Kernel, Reach]]) -> bool:
+        """Whether a chain starts amid far larger buffers than its result, which a chain of their own should hide."""
+        *_, last = chain.members
+        read = frozenset().union(*(kernel.reads for kernel in chain.members))
+        left = (kernel for kernel, _ in dropped if not kernel.writes.isdisjoint(read))
+        return any(_elements(kernel) > 2 * DWARFED * _elements(last) for kernel in left)
 
     def _chain(self, last: Kernel, grown: dict[Kernel, Reach]) -> Chain | None:
         members: dict[Kernel, Reach] = {}
@@ -184,6 +191,8 @@ class ChainFinder:
                 members[kernel] = reach
         if last not in members or not self._suits(last, members[last]):
             return None
+        if not is_fixed(members[last].axis) and not _summed_extents(last):
+            return None  # it may be a batch of one
         local = {kernel for kernel in members if kernel is not last and self._is_local(kernel, members)}
         if any(not self._may_leave(kernel, members[kernel], members, last) for kernel in members if kernel is not last):
             return None
@@ -191,7 +200,7 @@ class ChainFinder:
         if any(_open_axes(kernel, members[kernel], singles) - _summed_extents(last) for kernel in local):
             return None
         rows = sorted(
-            points(kernel.body.src[0].bound_ranges)
+            _elements(kernel)
             * kernel.body.src[0].src[0].dtype.itemsize
             * members[kernel].scale
             // points([members[kernel].axis, *(members[kernel].singles[other] for other in singles)])
@@ -239,10 +248,7 @@ class ChainFinder:
             rows = min(_rows_per_step(kernel, reach, singles) for kernel, reach in products)
             block = extent if extent * rows <= 2 * unit and extent <= fitting else -(-unit // rows)
             block = block if rows == 1 else max(min(block, fitting), -(-unit // (2 * rows)))
-            blocks = repeats * -(-(extent if _summed_extents(last) else fewest_points([axis])) // block)
-            return block if extent * rows >= unit // 2 and blocks >= self.target.cores else None
-        if not is_fixed(axis):
-            return None
+            return block if extent * rows >= unit // 2 and repeats * -(-extent // block) >= self.target.cores else None
         blocks = max(-(-extent // max(fitting, 1)), -(-2 * self.target.cores // repeats))
         block = -(-extent // (-(-blocks // self.target.cores) * self.target.cores))
         halo = sum(reach.length(block) / (reach.scale * block) - 1 for reach in members.values()) / len(members)
@@ -264,6 +270,10 @@ class ChainFinder:
 
 def stored_at(plan: Plan, kernel: Kernel) -> Shape:
     return plan.coordinates[kernel.body.src[0]]
+
+
+def _elements(kernel: Kernel) -> int:
+    return points(kernel.body.src[0].bound_ranges)
 
 
 def _open_axes(kernel: Kernel, reach: Reach, singles: Iterable[UOp]) -> set[UOp]:

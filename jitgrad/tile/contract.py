@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import ceil_div, divide, index_of, maximum, nonnegative, substitute, upper
+from jitgrad.ir.affine import ceil_div, divide, index_of, lower, maximum, minimum, nonnegative, substitute, upper
 from jitgrad.ir.payloads import Index
 from jitgrad.schedule.contraction import Contraction
 from jitgrad.schedule.loops import Kind, Schedule, Stage
@@ -124,22 +124,35 @@ class Contract:
         return Walk(extent, tile, self.blocks.get(axis), remainder)
 
     def _prefetch(self, scope: Scope) -> None:
-        """The tiles that share a panel each fetch some lines of each step of the one that follows it in memory."""
-        right, tile = self.contraction.operand_along(self.columns), self.tiles[self.columns]
+        """The tiles that share a panel each fetch their share of the one that follows it in memory."""
+        right, width = self.contraction.operand_along(self.columns), self.tiles[self.columns].size
+        rows = [axis for axis in self.outer if axis not in right.ranges]
         if right in scope.staged or (right := narrowed(right)).op is not Ops.LOAD:
             return
-        turn: Index = 0
-        turns = 1
-        for axis in self.contraction.own_axes(self.contraction.other(right)):
-            count = upper(ceil_div(extent_of(axis), self.tiles[axis].size))
-            turn, turns = turn * count + ceil_div(scope.bindings[axis].start, self.tiles[axis].size), turns * count
-        line = CACHE_LINE // right.dtype.itemsize
-        lines = -(-tile.size // line)
-        each = -(-lines // max(turns, 1))
-        packed = stride_of(right, self.columns) is None
-        ahead = tile.size * (math.prod(map(self.schedule.block, self.reduced)) if packed else 1)
+        done, total = self._progress(scope, rows)
+        own = math.prod(upper(scope.bindings[axis].index - scope.bindings[axis].start) + 1 for axis in rows)
+        line, tallest = CACHE_LINE // right.dtype.itemsize, math.prod(self.tiles[axis].size for axis in rows)
+        lines = -(-width // line)
+        each = -(-lines * own // max(lower(total), tallest))
         start = first_of(scope.index(index_of(right.src[1])))
-        scope.builder.prefetch(right.src[0], start + ahead + (turn * each % lines + positions(each, 1)) * line)
+        if stride_of(right, self.columns) is not None:  # it lies beside this one, so each takes some lines of each step
+            turn = ceil_div(done, tallest) * each % lines
+            return scope.builder.prefetch(right.src[0], start + width + (turn + positions(each, 1)) * line)
+        step, depth = self._progress(scope, self.reduced)[0], math.prod(map(self.schedule.block, self.reduced))
+        stride = (width * own + total - 1) // total
+        start += (depth - step) * width + done * (width * depth) // total + step * stride
+        for part in range(each):  # memory delivers one stretch faster than every other line of it
+            scope.builder.prefetch(right.src[0], start + stride * part // each + positions(1, 1))
+
+    def _progress(self, scope: Scope, axes: Sequence[UOp]) -> tuple[Index, Index]:
+        """How many points of the task's blocks of some axes come before this tile, and how many there are."""
+        done: Index = 0
+        total: Index = 1
+        for axis in axes:
+            extent, block = self._extent(axis), self.blocks.get(axis)
+            origin, length = (block.origin, minimum(block.length, extent)) if block else (0, extent)
+            done, total = done * length + scope.bindings[axis].start - origin, total * length
+        return done, maximum(total, 1)
 
     def _one_tile(self, later: UOp, scope: Scope, _: State) -> State:
         fold = self.contraction.fold

@@ -147,3 +147,12 @@ def test_recomputed_weights_sum_to_one_however_large_the_scores(size):
     arrays = [randn(2, 300, 48, seed=seed) * np.float32(size) for seed in range(3)]
     (gradient,) = call(Compiled(job_for(trace(build, *arrays))), arrays)
     np.testing.assert_allclose(gradient.sum(axis=1), 300, rtol=1e-5)
+
+
+def test_the_layers_after_attention_do_not_take_half_of_it():
+    def build(query, key, value, first, second):
+        mixed = ops.permute_dims(ops.scaled_dot_product_attention(query, key, value), (1, 0, 2))
+        return ops.matmul(ops.relu(ops.matmul(ops.reshape(mixed, (512, 128)), first)), second)
+
+    arrays = [*(randn(4, 512, 32, seed=seed) for seed in range(3)), randn(128, 128), randn(128, 128)]
+    assert largest_buffer(planned(build, *arrays, target=replace(TARGETS["avx2"], cores=2))) <= 512 * 128

@@ -1,7 +1,11 @@
 """Attention, products and convolutions whose batch or length is known only at run time."""
 
+import math
+import random
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 
 from jitgrad import ops
@@ -94,3 +98,33 @@ def test_a_batch_of_one_image_keeps_both_threads_busy(taps):
     assert all(evaluate(kernel.tasks, {"b": 1}) >= 2 for kernel in largest)
     check_at(compiled, b=1)
     check_at(compiled, b=2)
+
+
+def random_weighing(choose, query, key, value):
+    """Scores under a band of any slant, weighed in some way, and multiplied again."""
+    scores = ops.matmul(query, ops.matrix_transpose(key))
+    ones = ops.ones(scores.shape[-2:], dtype="bool")
+    below, above = ops.tril(ones, k=choose.choice([0, 5, -70])), ops.triu(ones, k=choose.choice([-40, 3]))
+    seen = choose.choice([below, above, ops.logical_and(below, above), ones])
+    if choose.random() < 0.6:
+        weights = ops.softmax(ops.where(seen, scores, choose.choice([-math.inf, -math.inf, -2.0])))
+    else:
+        weights = ops.where(seen, ops.tanh(scores), choose.choice([0.0, 0.0, 1.0]))
+    result = choose.choice([ops.matmul(weights, value), ops.matmul(ops.matrix_transpose(weights), query)])
+    return choose.choice(
+        [result, result, (result, weights), (result, ops.sum(weights, axis=-1)), ops.max(weights, axis=-1)]
+    )
+
+
+def test_random_chains(seeds=range(10)):
+    groups = 0
+    for seed in seeds:
+        choose = random.Random(seed)
+        batch, rows, keys = choose.choice([(), (B,), (3,), (B, 2)]), choose.choice([N, N, 300]), choose.choice([N, M])
+        shapes = (*batch, rows, 12), (*batch, keys, 12), (*batch, keys, choose.choice([12, 40]))
+        compiled = compile_for(partial(random_weighing, choose), *shapes, target=choose.choice(list(TARGETS.values())))
+        groups += any(isinstance(step, Group) for step in compiled.plan.steps)
+        for most in (9, 70, 300):
+            with np.errstate(invalid="ignore"):
+                check_at(compiled, b=choose.randint(1, 3), n=choose.randint(1, most), m=choose.randint(1, most))
+    assert groups >= len(seeds) / 4
