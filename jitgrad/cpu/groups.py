@@ -20,6 +20,9 @@ class Source(IntEnum):
     TASK = 2
 
 
+_SOURCES = {source: Operand("literal", source) for source in Source}
+
+
 @dataclass(frozen=True)
 class Member:
     """A kernel of one task."""
@@ -33,7 +36,8 @@ def launch_group(members: Sequence[Member], tasks: int, temporary_bytes: int) ->
     words = [Operand("literal", temporary_bytes), Operand("literal", len(members))]
     for member in members:
         words += Operand("literal", member.address), Operand("literal", len(member.operands))
-        words += (word for source, operand in member.operands for word in (Operand("literal", source), operand))
+        for source, operand in member.operands:
+            words += _SOURCES[source], operand
     return Launch(load_procedures(PROCEDURES).address(run_group.__name__), tuple(words), tasks)
 
 

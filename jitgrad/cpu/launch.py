@@ -131,8 +131,8 @@ def _encode_steps(program: Program, hosted: Mapping[HostCall, object]) -> list[i
             continue
         operands = _operands(step)
         words += (*_step_fields(step, program, hosted), len(operands))
-        for operand in operands:
-            words += (bases[operand.base], operand.offset & _WORD_MASK)
+        for base, offset in operands:
+            words += (bases[base], offset & _WORD_MASK)
     starts.append(len(words))
     for start, step in zip(starts, program.steps, strict=False):
         if isinstance(step, Jump):

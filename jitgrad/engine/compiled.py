@@ -69,6 +69,8 @@ class Compiled:
         extents = (node_of(n) for each in job.function.params + job.function.results for n in each.shape)
         self._sizes = [node for node in toposort(extents) if node.op is Ops.SIZE]
         self._bindings: dict[tuple[tuple[str, int], ...], Executable] = {}
+        self._prepare: Callable[..., None] | None = None
+        """It is the same at all sizes."""
 
     def bind(self, sizes: Mapping[str, int] | None = None) -> Executable:
         key = tuple(sorted(sizes.items())) if sizes else ()
@@ -105,7 +107,9 @@ class Compiled:
 
         call = load(linker.link(routine.steps, with_prepared(count), count + bool(offsets)), False)
         last = len(function.params)
-        prepare = load(linker.link(routine.preparation, with_prepared(last), last + 1), True) if offsets else None
+        prepare = self._prepare
+        if offsets and prepare is None:
+            prepare = self._prepare = load(linker.link(routine.preparation, with_prepared(last), last + 1), True)
         updated = {result for result, _ in self.job.updates}
         results = (result for number, result in enumerate(function.results) if number not in updated)
         outputs = tuple((result.dtype, tuple(evaluate(n, sizes) for n in result.shape)) for result in results)

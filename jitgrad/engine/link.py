@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from jitgrad.cpu.groups import Member, Source, launch_group
 from jitgrad.cpu.tasks import FORK_CYCLES
-from jitgrad.engine.blueprint import Blueprint, Call, Check, Group, HostCall, Repeat, Routine, Step, in_order
+from jitgrad.engine.blueprint import Blueprint, Call, Check, Group, HostCall, Repeat, Routine, Step
 from jitgrad.engine.devices import CPU, device_named
 from jitgrad.engine.transfers import host_function
 from jitgrad.ir import Ops, UOp
@@ -22,6 +23,10 @@ from jitgrad.schedule.ranges import estimate
 
 UNKNOWN_WORK = 10**9
 """For a kernel whose buffers do not tell how long it takes."""
+SHORT_WORK_POWER = 0.75
+"""Short rows cost more for each element: those of 16 about three times what those of 1,000 do."""
+AMPLE_WORK = 10**5
+"""Past this a program takes every thread and releases the GIL, so the rest need not be counted."""
 
 
 class Linker:
@@ -30,10 +35,16 @@ class Linker:
         self.device = device_named(target.device)
         self.steps: list[program.Step] = []
         self.work = self.scratch_bytes = 0
+        # Each new length is linked anew, and layers repeat their sizes and kernels.
+        self._value = cache(partial(evaluate, sizes=sizes))
+        self._symbol = cache(lambda library, symbol: blueprint.libraries[library].address(symbol))
+        self._literal = cache(
+            lambda node: Operand("literal", sizes[node.arg.name] if node.op is Ops.SIZE else node.arg)
+        )
 
     def bytes_of(self, buffer: UOp) -> int:
         """With the padding that aligns what lies after it."""
-        size = evaluate(buffer.arg.size, self.sizes) * buffer.dtype.itemsize
+        size = self._value(buffer.arg.size) * buffer.dtype.itemsize
         return size + -size % self.device.alignment
 
     def link(self, steps: Sequence[Step], places: Mapping[UOp, Operand], arguments: int) -> Program:
@@ -50,7 +61,7 @@ class Linker:
         """A loop's own temporaries are one more buffer, which lives for that step."""
         uses: list[list[tuple[Hashable, int]]] = []
         for step in steps:
-            buffers = in_order(each for each in step.operands if each.op is Ops.MEMORY and each not in fixed)
+            buffers = [each for each in step.operands if each not in fixed and each.op is Ops.MEMORY]
             uses.append([(buffer, self.bytes_of(buffer)) for buffer in buffers])
             if isinstance(step, Repeat):
                 inner = (self.arena(each.steps, set(each.arguments)).size for each in (step.condition, step.body))
@@ -60,10 +71,11 @@ class Linker:
     def _add(self, steps: Sequence[Step], fixed: Mapping[UOp, Operand], base: int) -> int:
         """Append steps whose temporaries lie in the arena from `base` on, and give the bytes that those take."""
         arena = self.arena(steps, fixed)
+        places = {key: Operand("arena", base + offset) for key, offset in arena.offsets.items()}
+        places.update(fixed.items())
 
-        def place(buffer: Hashable) -> Operand:
-            known = fixed.get(buffer) if isinstance(buffer, UOp) else None
-            return known or Operand("arena", base + arena.offsets[buffer])
+        def place(argument: Hashable) -> Operand:
+            return places.get(argument) or self._literal(argument)
 
         for step in steps:
             if isinstance(step, Check):
@@ -76,26 +88,22 @@ class Linker:
             elif isinstance(step, Group):
                 self._group(step, place)
             else:
-                sizes = any(argument.op is Ops.SIZE for argument in step.operands)
-                operands = tuple(self._operand(argument, place) for argument in step.operands)
-                self.steps.append(Launch(self._address(step), operands, evaluate(step.tasks, self.sizes), step.needs))
+                operands = tuple(map(place, step.operands))
+                self.steps.append(Launch(self._address(step), operands, self._value(step.tasks), step.needs))
                 self.scratch_bytes = max(self.scratch_bytes, step.needs.scratch_bytes)
-                self.work += UNKNOWN_WORK if step.cycles is None else self._scaled(step) if sizes else step.cycles
+                self.work += self._cycles(step) if self.work < AMPLE_WORK else 0
         return arena.size
 
-    def _operand(self, argument: UOp, place: Callable[[UOp], Operand]) -> Operand:
-        if argument.op is Ops.MEMORY:
-            return place(argument)
-        return Operand("literal", self.sizes[argument.arg.name] if argument.op is Ops.SIZE else argument.arg)
-
-    def _scaled(self, call: Call) -> int:
+    def _cycles(self, call: Call) -> int:
         """A kernel's cycles were counted for likely sizes. Its work grows as its buffers do, or for small ones less."""
+        if call.cycles is None or all(each.op is not Ops.SIZE for each in call.operands):
+            return UNKNOWN_WORK if call.cycles is None else call.cycles
         sizes = (each.arg.size for each in call.operands if each.op is Ops.MEMORY)
-        shares = [evaluate(size, self.sizes) / max(estimate(size), 1) for size in sizes if not isinstance(size, int)]
-        return int((call.cycles or 0) * max(shares)) if shares else UNKNOWN_WORK
+        shares = [self._value(size) / max(estimate(size), 1) for size in sizes if not isinstance(size, int)]
+        return int(call.cycles * max(*shares, max(shares) ** SHORT_WORK_POWER)) if shares else UNKNOWN_WORK
 
     def _address(self, call: Call) -> Any:
-        return self.blueprint.libraries[call.library].address(call.symbol)
+        return self._symbol(call.library, call.symbol)
 
     def _group(self, group: Group, place: Callable[[UOp], Operand]) -> None:
         arena = self.arena(group.calls, set(group.operands))
@@ -105,11 +113,11 @@ class Linker:
                 return Source.SCRATCH, Operand("literal", arena.offsets[argument])
             if argument.op is Ops.SIZE and argument.arg.name == BLOCK:
                 return Source.TASK, Operand("literal")
-            return Source.NOTHING, self._operand(argument, place)
+            return Source.NOTHING, place(argument)
 
         members = [Member(self._address(call), list(map(operand, call.operands))) for call in group.calls]
         self.scratch_bytes = max(self.scratch_bytes, *(arena.size + call.needs.scratch_bytes for call in group.calls))
-        self.steps.append(launch_group(members, evaluate(group.blocks, self.sizes), arena.size))
+        self.steps.append(launch_group(members, self._value(group.blocks), arena.size))
         self.work += UNKNOWN_WORK
 
     def _repeat(self, loop: Repeat, operands: list[Operand], flag: Operand, base: int) -> None:

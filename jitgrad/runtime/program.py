@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jitgrad.ir.payloads import TensorMap
 from jitgrad.ir.tiles import TileKernel
 
 
-@dataclass(frozen=True, slots=True)
-class Operand:
+class Operand(NamedTuple):
     """A 64-bit word: `offset` added to the address of one of the call's arguments, to the arena's, or to nothing."""
 
     base: int | Literal["arena", "literal"]
