@@ -26,6 +26,7 @@ MAX_UNROLLED = 49
 SHARING_ROWS = 4
 """Rows that share their loads. More than this gain little, and lengthen the code."""
 INSTRUCTIONS_A_CYCLE = 2
+PAGE_BYTES = 4096
 OPEN_TASK_CYCLES = 2 * FORK_CYCLES
 """The size of a task where run-time sizes decide how many there are: the least for which a second thread pays."""
 MEMORY_BYTES_A_CYCLE = 8
@@ -107,6 +108,8 @@ class SweepPlanner:
             # The window's rows go innermost, so that each load is used by all the tile's rows at once.
             return {sliding[-1]: min(SHARING_ROWS, points(sliding[-1:]))} | dict(reversed(whole.items()))
         sharing = [axis for axis in candidates if self._shares_loads(axis)][-2:]
+        if len(sharing) == 1 and any(map(self._reads_short_rows, self.streamed)):
+            sharing = [axis for axis in sharing if axis not in self.streamed[0].ranges]
         most = SHARING_ROWS if len(sharing) < 2 or self.target.vector_registers > 16 else SHARING_ROWS - 1
         if whole or sharing:
             return whole or {axis: min(most, points([axis])) for axis in sharing}
@@ -118,6 +121,8 @@ class SweepPlanner:
     def _unrolls(self, axis: UOp) -> bool:
         folds = [node for node in self.kernel.folds if axis in node.bound_ranges]
         if axis in self.axes.stored:
+            if any(axis in matrix.ranges and axis is not contiguous_axis(matrix) for matrix in self.streamed):
+                return False  # the registers go further as one wide strip of a matrix than as several narrow ones
             shares = 64 * self.costs.shared[axis] >= points(self.axes.stored)
             return is_tiny(axis) and (shares or bool(folds) or axis is self.order[len(self.axes.stored) - 1])
         window = all(_weight(f.src[:1]) <= HEAVY // 3 and points(f.bound_ranges) <= MAX_UNROLLED for f in folds)
@@ -134,6 +139,12 @@ class SweepPlanner:
                 if len(starts) >= 8 and (load.src[0], index_of(load.src[1]) + step) in starts:
                     return True
         return False
+
+    def _reads_short_rows(self, matrix: UOp) -> bool:
+        """Whether a few rows share a page. Memory is a tenth slower if they are read together and not one by one."""
+        row = contiguous_axis(matrix)
+        length = points([row]) * matrix.dtype.itemsize if row and row in self.axes.reduced else 0
+        return PAGE_BYTES // 8 <= length < PAGE_BYTES
 
     def _shares_loads(self, axis: UOp) -> bool:
         """Whether the rows of an axis, run together, would share vector loads in the hottest loop of a reduction."""
