@@ -42,6 +42,7 @@ def assert_close(found, expected):
     assert np.linalg.norm(found.numpy() - expected) <= 1e-5 * np.linalg.norm(expected)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("target", ["avx2", "avx512", "sm_90a"])
 @pytest.mark.parametrize("rows", [1, 5, 200])
 @pytest.mark.parametrize("use", USES)
@@ -52,6 +53,7 @@ def test_16_bit_weights_get_no_float32_copy(use, rows, target):
     assert max(float32_sizes(function, x, w, target=target)) < w.size
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("target", ["avx2", "avx512", "sm_90a"])
 @pytest.mark.parametrize(("side", "taps"), [(14, 3), (14, 1), (4, 3)])
 def test_16_bit_filters_get_no_float32_copy(side, taps, target):
@@ -86,6 +88,7 @@ def test_convolutions_are_float32_arithmetic():
     assert_close(jg.jit(lambda x: F.conv2d(x, w))(x), np.einsum("ncyxij,fcij->nfyx", windows, w.astype(float).numpy()))
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("use", ["linear", "matmul"])
 def test_one_row_reads_weights_in_place_and_ahead(use):
     shape, function = USES[use]
@@ -105,6 +108,7 @@ def one_query(x, w):
     return F.scaled_dot_product_attention(x[:, :64].broadcast_to((12, 1, 64)), keys, keys)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("function", [gated_layer, one_query])
 def test_a_gpu_reads_a_matrix_with_many_blocks(function):
     x, w = drawn((1, INNER)), drawn((OUTER, INNER), jg.bfloat16)
