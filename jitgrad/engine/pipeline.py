@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -24,10 +23,10 @@ from jitgrad.ops.custom import Custom
 from jitgrad.ops.neural.convolution import Convolution, WeightGradient
 from jitgrad.ops.neural.recognition import recognize_attention
 from jitgrad.ops.neural.winograd import winograd
-from jitgrad.rewrite import Pass, PassManager, PatternMatcher, UPat, graph_rewrite, observing
+from jitgrad.rewrite import Pass, PassManager, PatternMatcher, UPat, graph_rewrite
 from jitgrad.rewrite.composites import lower_composites
 from jitgrad.rewrite.fma import fuse_multiply_add
-from jitgrad.rewrite.passes import Tally
+from jitgrad.rewrite.passes import tallying
 from jitgrad.rewrite.simplify import simplify
 from jitgrad.rewrite.widening import widen_late
 from jitgrad.runtime.recording import phase
@@ -48,8 +47,6 @@ from jitgrad.schedule.starts import share_constants, share_starts
 from jitgrad.settings import Options
 from jitgrad.tile.lower import lower_kernel
 from jitgrad.tile.maths import expand_maths
-
-Observer = Callable[[Pass, Any, float], None]
 
 
 @dataclass(frozen=True)
@@ -153,7 +150,7 @@ _VERIFIERS: dict[str, Callable[[Any], None]] = {
 
 
 def _at(priority: float, *passes: Pass) -> list[Pass]:
-    """A user's pass finds its place by these numbers, which docs/extending.md lists."""
+    """A user's pass finds its place by these numbers, which docs/rewriting.md lists."""
     return [replace(step, priority=priority) for step in passes]
 
 
@@ -231,22 +228,13 @@ def _run_plan_passes(plan: Plan, job: Job) -> Plan:
     return unseal(plan)
 
 
-def _planned(job: Job, observe: Observer | None = None) -> Plan:
+def _planned(job: Job) -> Plan:
     job = _searched(job) if job.options.beam or job.options.grid else job
     passes = selected(FUNCTION_PASSES, "graph", job.options, job.target)
     for step in users_passes(job.options, "graph", job.target):
         if step.priority >= DECOMPOSE.priority:  # what it builds may be composite too
             passes.add(DECOMPOSE, priority=step.priority)
-    return _run_plan_passes(passes.run(sink(job.function.results), job, bool(job.options.verify), observe), job)
-
-
-@contextmanager
-def _tallying(options: Options) -> Iterator[None]:
-    with ExitStack() as stack:
-        for each in options.passes:
-            if isinstance(each, PassManager):
-                stack.enter_context(observing(Tally(each)))
-        yield
+    return _run_plan_passes(passes.run(sink(job.function.results), job, bool(job.options.verify)), job)
 
 
 def _searched(job: Job) -> Job:
@@ -263,13 +251,13 @@ def _searched(job: Job) -> Job:
 
 
 @phase("rewriting", "planning")
-def plan_function(job: Job, observe: Observer | None = None) -> Plan:
-    with _tallying(job.options):
-        return _planned(job, observe)
+def plan_function(job: Job) -> Plan:
+    with tallying(job.options.passes):
+        return _planned(job)
 
 
 def build_tiles(kernel: Kernel, target: Target, options: Options) -> TileKernel:
-    with _tallying(options):
+    with tallying(options.passes):
         return _tiles(kernel, target, options)
 
 

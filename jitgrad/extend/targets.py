@@ -17,6 +17,9 @@ from jitgrad.llvm.probe import complaint_about
 _WORD = re.compile(r"\w[\w.-]*", re.ASCII)
 _TRIPLE = re.compile(r"(x86_64|aarch64|arm64)(-[\w.]+){2,3}", re.ASCII)
 
+_SWITCHES = frozenset({"soft-float", "16bit-mode", "32bit-mode", "help"})
+"""LLVM takes these as features, and then fails on some kernels or makes code that no process can run."""
+
 _LIMITS = {
     "vector_bytes": (8, 128),
     "vector_registers": (8, 256),
@@ -25,6 +28,8 @@ _LIMITS = {
     "cores": (1, 1 << 12),
     "max_arguments": (8, 256),
     "max_scratch_bytes": (1 << 14, 1 << 30),
+    "hertz": (1 << 20, 1 << 40),
+    "memory_bandwidth": (1 << 20, 1 << 50),
 }
 """What the heuristics can work with: a vector holds a float64, and a kernel a few buffers and one register tile."""
 _CARD_LIMITS = {
@@ -96,6 +101,8 @@ def _card_faults(target: Target) -> Iterator[str]:
 def _processor_faults(target: Target) -> Iterator[str]:
     if not _TRIPLE.fullmatch(target.triple):
         yield f"a CPU's triple is for x86_64 or aarch64, such as {PROCESSORS['avx2'].triple!r}, not {target.triple!r}"
+    for feature in target.features & _SWITCHES:
+        yield f"{feature!r} is a switch of LLVM's, and no feature of a processor"
     known = (host_target(), *PROCESSORS.values(), *REGISTERED.values())
     new = all((each.triple, each.cpu, each.features) != (target.triple, target.cpu, target.features) for each in known)
     if new and (complaint := complaint_about(target)):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
 from typing import Any, TypeAlias
@@ -14,7 +15,7 @@ from jitgrad.errors import CompilerError
 from jitgrad.ir.uop import UOp
 from jitgrad.rewrite.graph import graph_rewrite
 from jitgrad.rewrite.matcher import PatternMatcher
-from jitgrad.rewrite.observing import Observer, PassRun, current_observers
+from jitgrad.rewrite.observing import Observer, PassRun, current_observers, observing
 from jitgrad.settings import OPTIMIZATION_LEVELS
 
 Run: TypeAlias = Callable[[Any, Any], Any] | PatternMatcher
@@ -141,7 +142,7 @@ def _by_priority(passes: Iterable[Pass]) -> tuple[Pass, ...]:
     return tuple(step for _, steps in levels for step in sorted(steps, key=lambda step: step.priority))
 
 
-class Tally(Observer):
+class _Tally(Observer):
     """Adds what one thread compiles to a manager's statistics."""
 
     def __init__(self, manager: PassManager) -> None:
@@ -161,6 +162,16 @@ class Tally(Observer):
     def rule_fired(self, name: str, before: UOp, after: UOp) -> None:
         if self.running:
             self.running[-1].rules[name] += 1
+
+
+@contextmanager
+def tallying(given: Iterable[Any]) -> Iterator[None]:
+    """A block whose passes count in the statistics of the managers that the option `passes` names."""
+    with ExitStack() as stack:
+        for each in given:
+            if isinstance(each, PassManager):
+                stack.enter_context(observing(_Tally(each)))
+        yield
 
 
 def passes_in(given: Iterable[Any]) -> list[Pass]:

@@ -6,18 +6,20 @@ runs, such as a count of its matches, only keeps a record, and does not count.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 from jitgrad.engine.selection import run_checked
 from jitgrad.ir import UOp
-from jitgrad.rewrite import PassManager, PatternMatcher
-from jitgrad.rewrite.passes import passes_in
+from jitgrad.rewrite import Pass, PassManager, PatternMatcher, Where
+from jitgrad.rewrite.passes import passes_in, tallying
 from jitgrad.settings import Options, current_options
-from jitgrad.tensor.capture.state import Holder, State, holds
+from jitgrad.tensor.capture.access import CELL
+from jitgrad.tensor.capture.state import State, holds
 from jitgrad.tensor.scalars import same
 
 _WATCHES = 64  # as many as there are cached functions; passes that are forgotten only compile again
@@ -27,37 +29,51 @@ class _Revision(PassManager):
     """No passes, but an identity. Beside the user's, it makes the options a new key in every cache."""
 
 
-def _is_as_it_was(holder: Holder) -> bool:
-    if holder.wants is None:
-        return not holder.changes()
-    try:
-        return all(same(holder.access.get(holder.found.value, key), old) for key, old in holder.watched.items())
-    except (KeyError, AttributeError):
-        return False
+def _code_in(value: object) -> list[Any]:
+    if isinstance(value, PassManager | Pass):
+        return [part for step in passes_in([value]) for part in _code_in(step.run) or [step.run]]
+    if not isinstance(value, PatternMatcher):
+        return []
+    patterns = [rule.pattern for rule in value.rules]
+    for pattern in patterns:
+        patterns += pattern.src or ()
+    return [rule.callback for rule in value.rules] + [p.arg.test for p in patterns if isinstance(p.arg, Where)]
 
 
 class _Watch:
     def __init__(self, given: tuple[Any, ...]) -> None:
         self.given, self.current = given, (*given, _Revision())
-        self.managers = [each for each in given if isinstance(each, PassManager)]
         self.remember()
 
     def remember(self) -> None:
-        code: list[Callable[..., Any]] = []
-        for step in passes_in(self.given):
-            code += [rule.callback for rule in step.run.rules] if isinstance(step.run, PatternMatcher) else [step.run]
-        state = State(partial(len, *code), (), {})  # as state that is read, and not as arguments
-        holders = [each for each in state.holders if each.guarded and (each.watched or each.wants is None)]
-        holders = [each for each in holders if not isinstance(each.found.value, tuple) and not each.found.passed]
-        self.seen = [manager.passes for manager in self.managers], holders, state.arrays
+        """The walk does not look into jitgrad's own objects, so it goes again with the user's code that they hold."""
+        roots, opened = [*self.given], set[int]()
+        while True:
+            state = State(partial(print, *roots), (), {})  # as state that is read, and not as arguments
+            met = [found.value for found in state.found.values() if id(found.value) not in opened]
+            if not (code := [part for each in met for part in _code_in(each)]):
+                break
+            roots += code
+            opened.update(map(id, met))
+        managers = [found.value for found in state.found.values() if isinstance(found.value, PassManager)]
+        holders = [each for each in state.holders if each.guarded and not each.found.passed]
+        holders = [each for each in holders if not isinstance(each.found.value, tuple)]
+        places = [(each.access.get, each.found.value, *item) for each in holders for item in each.watched.items()]
+        self.places: list[tuple[Any, ...]] = [*places, *((getattr, each, "passes", each.passes) for each in managers)]
+        growing = (each for each in holders if each.wants is None and not (each.access is CELL and each.before))
+        self.lengths = [(each.access.contents, each.found.value, len(each.before)) for each in growing]
+        self.arrays = [(found.value, contents) for found, contents in state.arrays]
 
     def has_changed(self) -> bool:
-        lists, holders, arrays = self.seen
-        return not (
-            lists == [manager.passes for manager in self.managers]
-            and all(map(_is_as_it_was, holders))
-            and all(holds(found.value, contents) for found, contents in arrays)
-        )
+        """Every call of a jitted function asks this."""
+        try:
+            for get, owner, key, old in self.places:
+                if (now := get(owner, key)) is not old and not same(now, old):
+                    return True
+        except (LookupError, AttributeError, ValueError):
+            return True
+        resized = any(len(contents(owner)) != length for contents, owner, length in self.lengths)
+        return resized or not all(starmap(holds, self.arrays))
 
     def passes(self) -> tuple[Any, ...]:
         if self.has_changed():
@@ -100,7 +116,7 @@ def before_gradients(graph: UOp) -> UOp:
     """A SINK, after those of the current passes that gradients are to see."""
     options = current_options()
     if passes := [step for step in passes_in(options.passes) if step.before_gradients]:
-        with running_passes(options):
+        with running_passes(options), tallying(options.passes):
             chosen = (step for step in passes if step.optimize <= options.optimize)
             graph = PassManager(replace(step, run=partial(run_checked, step)) for step in chosen).run(graph)
     return graph

@@ -9,9 +9,10 @@ import jitgrad as jg
 from jitgrad import Tensor
 from jitgrad.engine import compile_function, statistics
 from jitgrad.errors import CompilerError
+from jitgrad.extend import custom_op
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.payloads import Param
-from jitgrad.rewrite import Pass, PassManager, PatternMatcher, UPat
+from jitgrad.rewrite import Pass, PassManager, PatternMatcher, UPat, Where, graph_rewrite
 from tests.fuzz.compare import check, program_of
 
 X = np.linspace(1, 2, 12, dtype=np.float32).reshape(3, 4)
@@ -104,6 +105,20 @@ def test_adding_and_removing_a_pass(way):
     scaler.factor = 4.0
     close(function(X), 4 * X)
     manager.remove("no root")
+    close(function(X), np.sqrt(X))
+
+
+def test_state_behind_a_function_a_test_or_an_operation():
+    scaler, allowed, op = Scaler(), [None], custom_op(lambda x: x)
+    pattern = UPat(Ops.SQRT, src=(UPat.var("x"),), arg=Where(lambda payload: payload in allowed))
+    rules = PatternMatcher([(pattern, lambda x: scaler.scaled(op(x)))])
+    function = jg.jit(jg.sqrt, passes=lambda graph, job: graph_rewrite(graph, rules))
+    close(function(X), X)
+    scaler.factor = 2.0
+    close(function(X), 2 * X)
+    op.lowering("cpu", "cuda")(lambda x: -x)
+    close(function(X), -2 * X)
+    allowed.clear()
     close(function(X), np.sqrt(X))
 
 

@@ -5,8 +5,9 @@ import pytest
 
 import jitgrad as jg
 from jitgrad import Tensor
+from jitgrad import kernel as k
 from jitgrad.engine import statistics
-from jitgrad.extend import custom_op
+from jitgrad.extend import custom_op, schedule
 from jitgrad.ir import Ops
 from jitgrad.rewrite import PatternMatcher, UPat
 
@@ -144,6 +145,23 @@ def test_a_pass_matches_it(way):
     pattern = op.pattern(UPat.var("x"), UPat(), name="y")
     with jg.options(passes=PatternMatcher([(pattern, lambda x, y: x * op.settings(y)["power"])])):
         close(way(lambda x, w: other(op(x, w, power=3), w))(X, W), X * 3 + W)
+
+
+@k.kernel
+def marked_double(x, out):
+    out[k.block_id()] = x[k.block_id()] * 2 + 100
+
+
+@WAYS
+def test_a_tile_kernel_is_a_lowering(way):
+    op = custom_op(lambda x: x * 2)
+    op.lowering("cpu", "cuda")(lambda x: marked_double(x, k.Output(x.shape, x.dtype), grid=x.shape[0]))
+    close(way(op)(X), X * 2 + 100)
+    close(way(jg.vmap(op))(np.stack([X, -X])), np.stack([X, -X]) * 2 + 100)
+    close(way(jg.grad(lambda x: (op(x) ** 2).sum()))(X), 4 * (X * 2 + 100))
+    rules = PatternMatcher([(UPat(Ops.SIN, src=(UPat.var("x"),)), lambda x: op(x))])
+    with jg.options(passes=[rules, schedule(lambda nest: nest.unroll(nest.axes[0], 2))]):
+        close(way(lambda x: jg.sin(x) + 1)(X), X * 2 + 101)
 
 
 def test_a_pass_cannot_add_inputs():

@@ -76,6 +76,8 @@ def test_another_processor_can_be_inspected_but_not_run():
         ("avx2", {"cpu": "i386"}, "cannot compile for the cpu 'i386'"),
         ("avx2", {"features": {"avx9"}}, "avx9' is not a recognized feature"),
         ("avx2", {"features": {"-sse2"}}, "'-sse2' is none"),
+        ("avx2", {"features": {"soft-float"}}, "no feature of a processor"),
+        ("avx2", {"hertz": float("nan")}, "hertz must be from"),
         ("avx2", {"triple": "riscv64-unknown-linux-gnu"}, "x86_64 or aarch64"),
         ("avx2", {"name": "neon"}, "is taken"),
         ("avx2", {"vector_bytes": 24}, "power of two"),
