@@ -31,20 +31,26 @@ def matmul_kernel(a, b, out, rows, columns, depth, stages):
     {"tile": (1024, 64, 512)},
     {"tile": (128, 64, 16)},  # for a GPU's multiply-adds
     {"tile": (64, 128, 64), "stages": 6},  # for its tensor cores
-    {"tile": (128, 128, 64), "threads": 256},
-    {"tile": (128, 256, 64), "threads": 256},
+    *({"tile": (128, width, 64), "threads": 256} for width in (64, 128, 192, 256)),
 )
 def matmul(a, b, tile, stages=4, threads=128):
     out = k.Output((a.shape[0], b.shape[1]), a.dtype)
     grid = k.ceil_div(a.shape[0], tile[0]), k.ceil_div(b.shape[1], tile[1])
-    if a.dtype.itemsize == 2:  # a GPU's copy engine is fastest on rows that are whole lines of its cache
-        a, b = (jg.pad(x, [(0, 0), (0, -x.shape[1] % 64)]) for x in (a, b))
+    if a.dtype.itemsize == 2:  # a GPU's copy engine needs rows of whole chunks, and is fastest on whole cache lines
+        a, b = (jg.pad(x, [(0, 0), (0, -x.shape[1] % unit)]) for x, unit in ((a, 8), (b, 64)))
     return matmul_kernel(a, b, out, *tile, stages, grid=grid, threads=threads)
 
 
 SIZES = {
     "cpu": ["1024x1024x1024", "1000x1000x1000", "1007x954x990", "771x1301x1153"],
-    "cuda": ["1024x1024x1024", "4096x4096x4096", "4417x5576x5048", "3279x2962x2660"],
+    "cuda": [
+        "1024x1024x1024",
+        "1000x1000x1000",
+        "3000x3000x3000",
+        "4096x4096x4096",
+        "4417x5576x5048",
+        "3279x2962x2660",
+    ],
 }
 SECONDS, REPEATS = 1.5, 8
 

@@ -155,7 +155,10 @@ class GpuBlock(Block):
         if value.op is not Ops.GATHER or value.src[0] not in self.source.inputs:
             return False
         array, index = value.src[0], self.index(value, bindings(statement.shape, share.index))
-        mask, place, start = _inside(index, extents(array)), *(_vector_start(i, lanes) for i in (to, flat(array, index)))
+        mask, place, start = (
+            _inside(index, extents(array)),
+            *(_vector_start(i, lanes) for i in (to, flat(array, index))),
+        )
         is_short = lanes * array.dtype.itemsize < SHORTEST_COPY
         if place is None or start is None or is_short or math.prod(extents(mask)[-1:]) > 1:
             return False

@@ -91,7 +91,9 @@ def even_share(builder: Builder, shape: Extents, lanes: int = LANES) -> Share:
     return share
 
 
-def _arrangements(dots: Dots, threads: int, height: int, width: int, depth: int, registers: int) -> Iterator[tuple[int, int]]:
+def _arrangements(
+    dots: Dots, threads: int, height: int, width: int, depth: int, registers: int
+) -> Iterator[tuple[int, int]]:
     """The numbers of threads down and across with which these units can take a product."""
     for down in (1 << power for power in range(1, threads.bit_length())):
         across, rows = threads // down, height // down

@@ -54,7 +54,7 @@ _ON_INDICES: dict[Callable[..., UOp], Callable[..., UOp | None]] = {
 
 
 def _is_exact(node: UOp) -> bool:
-    return bool(-_EXACT < node.vmin and node.vmax < _EXACT)
+    return bool(node.vmin > -_EXACT and node.vmax < _EXACT)
 
 
 def operand(name: str, value: Any) -> tuple[UOp | bool | int | float, Extents]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextvars
 import time
-from functools import lru_cache, partial, wraps
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import numpy as np

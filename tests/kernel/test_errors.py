@@ -87,9 +87,13 @@ def test_what_does_not_fit_a_gpu():
         out[:] = tile[:8]
 
     def compiled(size, threads):
-        return jg.inspect_ir(lambda x: roomy(x, k.Output(8), size, threads=threads), jg.ones(8), level="tile", target="sm_75")
+        return jg.inspect_ir(
+            lambda x: roomy(x, k.Output(8), size, threads=threads), jg.ones(8), level="tile", target="sm_75"
+        )
 
-    with pytest.raises(ScheduleError, match="roomy: a block needs 131,072 bytes of shared memory, and sm_75 has 65,536"):
+    with pytest.raises(
+        ScheduleError, match="roomy: a block needs 131,072 bytes of shared memory, and sm_75 has 65,536"
+    ):
         compiled(2**15, 1024)
     with pytest.raises(ScheduleError, match=r"shape \(131072,\) does not fit the registers of 32 threads"):
         compiled(2**17, 32)

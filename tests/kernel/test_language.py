@@ -138,7 +138,9 @@ def test_loops_carry_values_all_at_once_and_take_bounds_from_data():
     @k.kernel
     def fibonacci(counts, out):
         count = counts[k.block_id()].sum()
-        first, _, passes = k.loop(1, count, lambda _, s: (s[1], s[0] + s[1], s[2] + 1), (k.arange(40), k.full(40, 1), 0))
+        first, _, passes = k.loop(
+            1, count, lambda _, s: (s[1], s[0] + s[1], s[2] + 1), (k.arange(40), k.full(40, 1), 0)
+        )
         with k.when(passes != 2):
             out[k.block_id()] = first
 

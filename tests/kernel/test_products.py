@@ -74,6 +74,21 @@ def test_a_pipelined_loop_may_make_any_number_of_passes(passes):
     check(lambda *x: partly(*x, k.Output((64, 32))), [*tensors, np.array([passes], np.uint8)], wanted)
 
 
+def test_threads_that_copy_a_padded_operand_stay_inside_it():
+    @k.kernel
+    def by_columns(a, b, out):
+        def one(block):
+            def step(n, total):
+                return k.dot(a[:, 32 * n : 32 * n + 32], b[32 * n : 32 * n + 32, 96 * block : 96 * block + 96], total)
+
+            out[:, 96 * block : 96 * block + 96] = k.loop(0, 2, step, k.zeros((64, 96)), 3)
+
+        k.loop(0, 4, one)
+
+    tensors, (a, b) = operands("bfloat16", (64, 64), (64, 384))
+    check(lambda a, b: by_columns(a, b, k.Output((64, 384))), tensors, a @ b)
+
+
 def test_integers_multiply_exactly():
     @k.kernel
     def square(x, out):
