@@ -19,7 +19,7 @@ from jitgrad.schedule.cost import HEAVY, OP_COSTS
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
 from jitgrad.schedule.ranges import extent_of, is_open, is_tiny, kept_extent, points, stride_of
 from jitgrad.tile.builder import CACHE_LINE
-from jitgrad.tile.sweeps import RUN_LENGTH
+from jitgrad.tile.sweeps import RUN_LENGTH, stored_in_passing
 
 MAX_UNROLLED = 49
 """Points of a window that are summed with no loop: 7 by 7."""
@@ -184,7 +184,8 @@ class SweepPlanner:
         """What several sweeps over a row would each compute, if it is heavy and the row fits the cache."""
         rows = self.axes.rows
         sweeps = [[node.src[0]] for node in self.kernel.folds if node.ranges == rows]
-        sweeps.append([store.src[2] for store in self.kernel.body.src])
+        passing = stored_in_passing(self.kernel.body)
+        sweeps.append([store.src[2] for store in self.kernel.body.src if store not in passing])
         counts = Counter(node for roots in sweeps for node in _elementwise_under(roots))
         room = self.target.l2_bytes // 4
         covered: set[UOp] = set()

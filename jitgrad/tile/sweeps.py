@@ -14,7 +14,7 @@ from functools import partial
 
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import TRUE, ceil_div, index_of, maximum, minimum, tested_index, upper
-from jitgrad.ir.payloads import Index, Reduction
+from jitgrad.ir.payloads import Index, Reduction, Write
 from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.fusion import row_axes
 from jitgrad.schedule.loops import Kind, Place, Schedule
@@ -72,6 +72,21 @@ def tiles_of(schedule: Schedule) -> dict[UOp, Tile]:
     return tiles
 
 
+def stored_in_passing(body: UOp) -> dict[UOp, UOp]:
+    """Each store of the very terms of a reduction over a row, with that reduction, whose sweep can make it too."""
+    rows, folds = row_axes(body), nodes_of(body, Ops.FOLD)
+    if len(body.src) < 2 or nodes_of(body, Ops.SCAN) or any(rows.intersection(node.bound_ranges) for node in folds):
+        return {}
+    read = {load.src[0] for load in nodes_of(body, Ops.LOAD)}
+    plain = (each for each in body.src if each.arg == Write() and each.src[3] is TRUE and each.src[0] not in read)
+    return {
+        store: node
+        for store, node in itertools.product(plain, folds)
+        if node.ranges == rows and {*store.bound_ranges} == rows.union(node.bound_ranges)
+        if node.src[0] is store.src[2] and not nodes_of(store.src[1], Ops.FOLD)
+    }
+
+
 class Sweeps:
     def __init__(self, body: UOp, schedule: Schedule, blocks: Mapping[UOp, Block]) -> None:
         self.body, self.schedule, self.blocks = body, schedule, blocks
@@ -85,6 +100,7 @@ class Sweeps:
         self.scan = next((node for node in nodes if node.op is Ops.SCAN), None)
         self.in_order = set(body.src[0].bound_ranges[: body.src[0].arg.ordered])
         self.rows = row_axes(body) - set(self.scan.src[1:] if self.scan else ())
+        self.passing = {} if self.in_blocks else stored_in_passing(body)
 
     def lower(self, builder: Builder) -> None:
         """Rows of a run-time length are written twice: with their stages, and without for those too long to keep."""
@@ -133,7 +149,7 @@ class Sweeps:
             self._run_scan(scope, self.scan)
         else:
             sweeps: dict[frozenset[UOp], list[UOp]] = {}
-            for store in self.body.src:
+            for store in (store for store in self.body.src if store not in self.passing):
                 sweeps.setdefault(frozenset(store.bound_ranges) - self.rows, []).append(store)
             for axes, stores in sweeps.items():
                 self._nest(scope, axes, stores, partial(Scope.store, stores=stores, only=self._writers(scope, axes)))
@@ -184,6 +200,7 @@ class Sweeps:
                 inner.builder.store(memory, self._kept_index(inner, value), inner.value(value))
             if fetches:
                 self._prefetch(inner, axes)
+            inner.store([store for store, node in self.passing.items() if node in folds])
             position, valid = inner.value(axes[0]), inner.valid(looped)
             following: list[UOp] = []
             for node, each, own in parts(state):

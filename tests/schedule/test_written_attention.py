@@ -9,6 +9,7 @@ from jitgrad import ops
 from jitgrad.engine.devices import target_named
 from jitgrad.engine.pipeline import plan_function
 from jitgrad.ir import Ops
+from jitgrad.tile.sweeps import stored_in_passing
 from tests.engine.running import check, job_for, randn, trace
 from tests.schedule.test_kernel_counts import TARGET, planned, softmax
 
@@ -102,3 +103,14 @@ def test_a_norm_written_with_a_power_is_one_kernel():
 
     (kernel,) = planned(norm, randn(40, 384)).steps
     assert Ops.POW not in {node.op for node in kernel.nodes}
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (33, 70), (3, 40_000)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_weights_are_stored_by_the_sweep_that_sums_them(shape, axis):
+    def build(x):
+        weights = ops.exp(ops.subtract(x, ops.max(x, axis=axis, keepdims=True)))
+        return weights, ops.sum(weights, axis=axis)
+
+    kernels = list(planned(build, randn(*shape)).kernels())
+    assert shape != (33, 70) or [len(stored_in_passing(kernel.body)) for kernel in kernels] == [1]
