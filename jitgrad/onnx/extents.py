@@ -5,6 +5,7 @@ A call for which a guard comes out otherwise is traced again, so `sequence <= 51
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
@@ -13,6 +14,7 @@ from jitgrad.ir import UOp, affine
 from jitgrad.ir.payloads import Index, Shape, Span
 from jitgrad.ops import nodes
 from jitgrad.tensor.mode import current_mode
+from jitgrad.tensor.scalars import derive
 
 
 @lru_cache(maxsize=1024)
@@ -40,6 +42,11 @@ def same(a: Index, b: Index) -> bool:
 def fixed(index: Index) -> int:
     """The present value. Each other value is traced again, so this suits an index that has few."""
     return index if isinstance(index, int) else int(_present(index))
+
+
+def follows(formula: Index, function: Callable[[int], int], index: Index) -> bool:
+    """Whether `formula` is what a Python function makes of `index`."""
+    return bool(derive(function, _present(index)) == _present(formula))
 
 
 def minimum(a: Index, b: Index) -> Index:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from functools import reduce
@@ -15,6 +14,7 @@ from jitgrad.ir.affine import Affine
 from jitgrad.ir.interpreter.arrays import compute
 from jitgrad.ir.interpreter.graph import evaluate
 from jitgrad.ir.interpreter.numbers import Array, rounded
+from jitgrad.ir.shapes import element_count
 from jitgrad.onnx import extents
 
 FEW_ELEMENTS = 64
@@ -58,7 +58,7 @@ class Known(dict[UOp, Array | None]):
         sources: list[Any] = [self[source] for source in node.src]
         if node.op in INPUTS or node.dtype is dtypes.void or any(source is None for source in sources):
             return None
-        if not all(isinstance(extent, int) for extent in node.shape) or math.prod(node.shape) > FEW_ELEMENTS:  # type: ignore[arg-type]
+        if Affine in map(type, node.shape) or affine.upper(element_count(node.shape)) > FEW_ELEMENTS:
             return None
         if all(source.dtype != object for source in sources):
             return evaluate([node], dict(zip(node.src, sources, strict=True)))[0]

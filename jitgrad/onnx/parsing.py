@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import heapq
-import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx
-import onnx.inliner
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, defs, helper
 
 from jitgrad.ir import UOp
+from jitgrad.onnx.checks import MAX_DEPTH, require_keywords, require_schema, require_small_expansion, require_variant
 from jitgrad.onnx.operators import OPERATORS
 from jitgrad.onnx.records import Graph, Node, Operator, Port, Value
 from jitgrad.onnx.tensors import NUMBERS, TensorReader, dtype_of
@@ -25,23 +25,17 @@ Versions: TypeAlias = dict[str, int]
 """The operator set of each domain."""
 
 NEWEST_OPSET = 29
-MAX_DEPTH = 24
-"""Of subgraphs. Protocol buffers nest 100 deep at most, and a subgraph takes three of those levels."""
-MAX_NODES = 1_000_000
-"""With local functions inlined. The largest language models have some tens of thousands."""
 
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "output_datatype", "output_type", "precision", "softmax_precision"}
-_specification = lru_cache(maxsize=256)(inspect.getfullargspec)
 
 
 def parse_model(model: ModelProto, path: Path | None) -> tuple[Graph, tuple[Port, ...], tuple[Port, ...]]:
     """The graph, the inputs that have no value in the file, and the outputs."""
     if not model.graph.output or not model.opset_import:
         raise ValueError("it has no graph with outputs, or names no operator set: it is cut short, or no ONNX model")
-    if model.functions:
-        _require_small_expansion(model)
-        model = onnx.inliner.inline_local_functions(model)
-    parser = _Parser(_versions(model), TensorReader(path))
+    require_small_expansion(model)
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    parser = _Parser(TensorReader(path), functions).importing(model)
     graph = parser.graph(model.graph)
     inputs = parser.ports(value for value in model.graph.input if value.name not in graph.constants)
     outputs = parser.ports(model.graph.output)
@@ -54,32 +48,6 @@ def parse_model(model: ModelProto, path: Path | None) -> tuple[Graph, tuple[Port
 def is_expanded(schema: defs.OpSchema) -> bool:
     """Whether the onnx package defines the operator by others."""
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
-
-
-def all_nodes(nodes: Iterable[NodeProto]) -> list[NodeProto]:
-    """The nodes, and those of their subgraphs."""
-    found = list(nodes)
-    for node in found:
-        found += [inner for attribute in node.attribute for inner in attribute.g.node]
-    return found
-
-
-def _require_small_expansion(model: ModelProto) -> None:
-    bodies: dict[Any, Any] = {(each.domain, each.name, each.overload): each.node for each in model.functions}
-    calls = {
-        key: [(node.domain, node.op_type, node.overload) for node in all_nodes(nodes)]
-        for key, nodes in (bodies | {None: model.graph.node}).items()
-    }
-    sizes: dict[Any, int] = {}
-    depths: dict[Any, int] = {}
-    try:
-        for key in TopologicalSorter(calls).static_order():
-            sizes[key] = sum(sizes[callee] for callee in calls[key]) if key in calls else 1
-            depths[key] = max((depths[callee] + 1 for callee in calls.get(key, ())), default=0)
-            if sizes[key] > MAX_NODES or depths[key] > MAX_DEPTH:
-                raise ValueError(f"its functions nest over {MAX_DEPTH} deep, or expand to over {MAX_NODES:,} nodes")
-    except CycleError as error:
-        raise ValueError(f"its function {error.args[1][0][1]!r} calls itself") from None
 
 
 def _in_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
@@ -100,17 +68,22 @@ def _in_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
     return tuple(order)
 
 
+@dataclass(frozen=True)
 class _Parser:
-    def __init__(
-        self, versions: Versions, reader: TensorReader, arguments: Mapping[str, AttributeProto] | None = None
-    ) -> None:
-        self.versions, self.reader = versions, reader
-        self.arguments = arguments or {}
-        """The attributes of the call, when a function's body is parsed."""
-        self.unsupported: set[str] = set()
-        self.depth = 0
-        if self.versions.get("", 0) > (newest := min(NEWEST_OPSET, defs.onnx_opset_version())):
-            raise NotImplementedError(f"jitgrad does not support opset {self.versions['']}; the newest is {newest}")
+    reader: TensorReader
+    functions: Mapping[tuple[str, str, str], FunctionProto]
+    """The model's own."""
+    versions: Versions = field(default_factory=dict)
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
+    """The attributes of the call, when a function's body is parsed."""
+    depth: int = 0
+    unsupported: set[str] = field(default_factory=set)
+
+    def importing(self, owner: ModelProto | FunctionProto) -> _Parser:
+        versions = self.versions | {_domain(each.domain): each.version for each in owner.opset_import}
+        if versions.get("", 0) > (newest := min(NEWEST_OPSET, defs.onnx_opset_version())):
+            raise NotImplementedError(f"jitgrad does not support opset {versions['']}; the newest is {newest}")
+        return replace(self, versions=versions)
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -137,8 +110,6 @@ class _Parser:
         return tuple(ports)
 
     def graph(self, graph: GraphProto) -> Graph:
-        if self.depth > MAX_DEPTH:
-            raise ValueError(f"its subgraphs nest over {MAX_DEPTH} deep")
         constants = {}
         for dense in graph.initializer:
             with self.collecting():
@@ -149,13 +120,19 @@ class _Parser:
         inputs = [value.name for value in graph.input if value.name not in constants]
         return self.body(inputs, [value.name for value in graph.output], graph.node, constants)
 
+    def function(self, function: FunctionProto, arguments: Mapping[str, AttributeProto], outputs: int) -> Graph:
+        """The body for one call. The onnx package's inliner would lose the attributes' defaults."""
+        defaults = {each.name: each for each in function.attribute_proto}
+        inner = replace(self.importing(function), arguments={**defaults, **arguments})
+        return inner.body(function.input, function.output[:outputs], function.node, {})
+
     def body(self, inputs: Sequence[str], outputs: Sequence[str], protos: Iterable[NodeProto], constants: Any) -> Graph:
-        self.depth += 1
-        nodes: list[Node] = []
+        if self.depth > MAX_DEPTH:
+            raise ValueError(f"its subgraphs and functions nest over {MAX_DEPTH} deep")
+        inner, nodes = replace(self, depth=self.depth + 1), []
         for proto in protos:
             with self.collecting():
-                nodes.append(self.node(proto))
-        self.depth -= 1
+                nodes.append(inner.node(proto))
         defined = {*inputs, *constants}
         for name in filter(None, (name for node in nodes for name in node.outputs)):
             if name in defined:
@@ -170,30 +147,34 @@ class _Parser:
         label = f"the {name} node {proto.name or next(iter(proto.output), '')!r}"
         given = {each.name: self.arguments.get(each.ref_attr_name, each) for each in proto.attribute}
         given = {key: each for key, each in given.items() if not each.ref_attr_name and not key.startswith("_")}
-        attributes = {}
-        for key, attribute in given.items():
-            with self.collecting():
-                attributes[key] = self.attribute(key, attribute)
-        schema = defs.get_schema(proto.op_type, version, domain) if defs.has(proto.op_type, version, domain) else None
-        if schema is None or not (name in OPERATORS or is_expanded(schema)):
-            raise NotImplementedError(f"{name} in opset {version}" if name in OPERATORS else name)
-        _require_schema(label, proto, given, schema)
-        operator: Operator
-        if name in OPERATORS:
-            operator = OPERATORS[name]
-            if unknown := given.keys() - (schema.attributes.keys() & _keywords(operator, schema)):
-                raise NotImplementedError(f"{name} with the attribute {min(unknown)}")
+        attributes: dict[str, Any] = {}
+        if function := self.functions.get((proto.domain, proto.op_type, proto.overload)):
+            operator: Operator = _call
+            attributes["body"] = self.function(function, given, len(proto.output))
         else:
-            call = helper.make_node(proto.op_type, proto.input, proto.output, domain=domain)
-            call.attribute.extend(given.values())
-            for attribute, key in zip(call.attribute, given, strict=True):
-                attribute.name = key
-            operator = partial(_expansion, schema, call, self.versions)
-        if (variant := _refused_variant(name, version, proto.input, attributes)) is not None:
-            raise NotImplementedError(f"{name} with {variant}")
+            for key, attribute in given.items():
+                with self.collecting():
+                    attributes[key] = self.attribute(key, attribute)
+            operator = self.operator(name, label, proto, given)
+            require_variant(name, version, proto.input, attributes)
         captured = (each.captures for each in attributes.values() if isinstance(each, Graph))
         reads = frozenset(filter(None, proto.input)).union(*captured)
         return Node(name, label, operator, version, tuple(proto.input), tuple(proto.output), attributes, reads)
+
+    def operator(self, name: str, label: str, proto: NodeProto, given: Mapping[str, AttributeProto]) -> Operator:
+        version = self.versions.get(domain := _domain(proto.domain), 0)
+        schema = defs.get_schema(proto.op_type, version, domain) if defs.has(proto.op_type, version, domain) else None
+        if schema is None or not (name in OPERATORS or is_expanded(schema)):
+            raise NotImplementedError(f"{name} in opset {version}" if name in OPERATORS else name)
+        require_schema(label, proto, given, schema)
+        if name in OPERATORS:
+            require_keywords(name, OPERATORS[name], given, schema)
+            return OPERATORS[name]
+        call = helper.make_node(proto.op_type, proto.input, proto.output, domain=domain)
+        call.attribute.extend(given.values())
+        for attribute, key in zip(call.attribute, given, strict=True):
+            attribute.name = key
+        return partial(_expansion, schema, call, self.versions)
 
     def attribute(self, name: str, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
@@ -213,28 +194,8 @@ class _Parser:
         return value
 
 
-def _versions(owner: ModelProto | FunctionProto) -> Versions:
-    return {_domain(each.domain): each.version for each in owner.opset_import}
-
-
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
-
-
-def _keywords(operator: Operator, schema: defs.OpSchema) -> set[str]:
-    spec = _specification(operator)
-    return set(schema.attributes) if spec.varkw else {*spec.args, *spec.kwonlyargs}
-
-
-def _refused_variant(name: str, version: int, inputs: Sequence[str], attributes: Mapping[str, Any]) -> str | None:
-    if name == "Scan" and version == 8 and inputs[0]:
-        return "sequence_lens"
-    # ONNX's reference counts the taps of a window that overhang the padding, and ONNX Runtime does not. Without
-    # dilations, PyTorch's exports need the latter.
-    overhangs = attributes.get("ceil_mode") and attributes.get("count_include_pad")
-    if name == "AveragePool" and overhangs and max(attributes.get("dilations") or (1,)) > 1:
-        return "dilations, ceil_mode and count_include_pad together"
-    return None
 
 
 def _extent(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
@@ -243,15 +204,8 @@ def _extent(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
     return None if dimension.dim_param in ("", "?", "-1", "None") else dimension.dim_param
 
 
-def _require_schema(label: str, node: NodeProto, given: Mapping[str, AttributeProto], schema: defs.OpSchema) -> None:
-    if not schema.min_input <= len(node.input) <= schema.max_input or len(node.output) > schema.max_output:
-        raise ValueError(f"{label} cannot have {len(node.input)} inputs and {len(node.output)} outputs")
-    for name, formal in zip(node.input, schema.inputs, strict=False):
-        if not name and formal.option == formal.option.Single:
-            raise ValueError(f"{label} lacks its input {formal.name}")
-    for name, expected in schema.attributes.items():
-        if given[name].type != int(expected.type) if name in given else expected.required:
-            raise ValueError(f"{label} needs the attribute {name} of type {expected.type.name}")
+def _call(step: Step, *inputs: Value, body: Graph) -> tuple[Value, ...]:
+    return tuple(step.run(body, [*inputs, *[None] * (len(body.inputs) - len(inputs))]))
 
 
 def _expansion(
@@ -269,11 +223,10 @@ def _expansion(
     if not function.output:
         raise ValueError("the onnx package does not define it for these attributes and inputs")
     defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
-    arguments = defaults | {each.name: each for each in call.attribute}
-    parser = _Parser(imports | _versions(function), TensorReader(None), arguments)
-    graph = parser.body(function.input, function.output[: step.outputs], function.node, {})
+    parser = _Parser(TensorReader(None), {}, imports)
+    graph = parser.function(function, defaults | {each.name: each for each in call.attribute}, step.outputs)
     parser.finish()
-    return tuple(step.run(graph, [*inputs, *[None] * (len(graph.inputs) - len(inputs))]))
+    return _call(step, *inputs, body=graph)
 
 
 def _type_of(value: Value) -> onnx.TypeProto:

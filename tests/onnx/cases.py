@@ -16,7 +16,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from jitgrad.onnx import backend
-from jitgrad.onnx.parsing import all_nodes
+from jitgrad.onnx.checks import all_nodes
 from jitgrad.onnx.tensors import DTYPES
 
 PLAIN_TYPES = DTYPES.keys() - {TensorProto.BFLOAT16}

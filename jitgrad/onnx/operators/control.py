@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -135,7 +135,9 @@ def _scan(
 
     def scan(*values: UOp) -> list[UOp]:
         carried = len(values) - num_scan_inputs
-        layouts = itertools.zip_longest(values[carried:], scan_input_axes, scan_input_directions, fillvalue=0)
+        layouts: Iterable[Any] = itertools.zip_longest(
+            values[carried:], scan_input_axes, scan_input_directions, fillvalue=0
+        )
         stacks = [nodes.flip(ops.moveaxis(x, axis, 0), (0,) * backward) for x, axis, backward in layouts]
         results = _scanned(step, body, values[:carried], stacks)
         layouts = itertools.zip_longest(results[carried:], scan_output_axes, scan_output_directions, fillvalue=0)

@@ -9,7 +9,7 @@ from typing import Any
 
 from jitgrad import ops
 from jitgrad.ir import UOp
-from jitgrad.onnx.extents import fitted
+from jitgrad.onnx.extents import fitted, same
 from jitgrad.onnx.operators.common import chosen, item
 from jitgrad.onnx.operators.elementwise import hard_sigmoid, softplus
 from jitgrad.onnx.records import Operator
@@ -133,6 +133,8 @@ def _recurrent(
 ) -> tuple[UOp, ...]:
     ways, wide = chosen("direction", direction, _BACKWARD), nodes.widen(x).dtype
     inputs = ops.swapaxes(x, 0, layout).cast(wide)
+    if same(inputs.shape[1], 1):  # a lone sample's products are several times faster if that is known
+        inputs = nodes.narrow(inputs, 1, 0, 1)
     shape = (len(ways), inputs.shape[1], recurrences.shape[2])
     given = [hidden, memory][: 1 + (cell is _lstm)]
     starts = [

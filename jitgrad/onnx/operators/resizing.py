@@ -12,13 +12,14 @@ from typing import Any
 from jitgrad import ops
 from jitgrad.ir import DType, UOp, dtypes
 from jitgrad.ir.payloads import Index
+from jitgrad.onnx.extents import follows
 from jitgrad.onnx.operators.common import chosen
 from jitgrad.onnx.records import Operator
 from jitgrad.onnx.translation import Setting, Step
 from jitgrad.ops import nodes
 from jitgrad.ops.arguments import as_axes, as_int
 
-_LARGEST_DENOMINATOR = 64  # of a scale that stays exact on a run-time extent; models halve a few times at most
+_LARGEST_DENOMINATOR = 1024  # of the fraction that a scale stands for; audio is thinned out by a few hundred
 
 
 @dataclass(frozen=True)
@@ -103,10 +104,15 @@ def _blended(x: UOp, axis: int, sources: UOp, kernel: Callable[[UOp], UOp], reac
 def _scaled(extent: Index, scale: float) -> Index:
     if not 0 < scale < math.inf:
         raise ValueError(f"a scale must be above 0, not {scale}")
-    ratio = Fraction(scale)
-    if ratio.denominator <= _LARGEST_DENOMINATOR:
-        return extent * ratio.numerator // ratio.denominator
-    return int(dtypes.float32.convert(as_int("scales", "an extent", extent) * scale))
+
+    def count(extent: int) -> int:
+        return int(dtypes.float32.convert(extent * scale))
+
+    ratio = Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR)
+    formula = extent * ratio.numerator // ratio.denominator
+    if not isinstance(extent, int) and follows(formula, count, extent):
+        return formula
+    return count(as_int("scales", "an extent", extent))
 
 
 def _targets(
@@ -165,7 +171,9 @@ def _resize(
         sources = line.sources(way, wide)
         inside += [(axis, (sources >= 0) & (sources <= nodes.extent_value(line.extent - 1, wide)))] * crops
         if blend:
-            result = _blended(result, axis, sources, *_stretched(*blend, line, antialias), bool(exclude_outside))
+            result = _blended(
+                result, axis, sources, *_stretched(blend[0], blend[1], line, antialias), bool(exclude_outside)
+            )
         elif (way, nearest_mode) in _REPEATS and line.scale and line.scale % 1 == 0:
             result = ops.repeat(result, int(line.scale), axis)
         else:

@@ -75,6 +75,9 @@ def convolve(
     kernel_shape: Sequence[int] = (),
     **sliding: Any,
 ) -> UOp:
+    if sum(not isinstance(extent, int) for extent in x.shape[2:]) > 1:
+        # Layouts and Winograd need the sizes, and indices that merge such axes take a division for each element.
+        raise ValueError("a convolution is compiled for each size of image")
     slides, _, counts = Sliding(weight.shape[2:], **sliding).over(x)
     x = _with_channels(x, weight, weight.shape[1] * group, group)
     return _applied(Convolution((x.shape[0], weight.shape[0], *counts), slides, group), x, weight, bias)
