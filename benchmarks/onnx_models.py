@@ -27,6 +27,16 @@ PAUSE = 0.1
 """Long enough for the idle threads of the other runtime to stop spinning."""
 SHORTEST, LONGEST = 5, 256
 EXPORTERS = ("script", "dynamo")
+COLUMNS = (
+    "Model",
+    "Inputs",
+    "jitgrad, ms",
+    "ONNX Runtime, ms",
+    "Ratio",
+    "Ratio at new sizes",
+    "Largest difference",
+    "Load and first call, s",
+)
 
 
 @dataclass(frozen=True)
@@ -98,6 +108,13 @@ def model_path(folder, name, exporter):
     return path
 
 
+def first_pass(run, calls):
+    """The first output of each call, and the seconds that they took at sizes which may all be new."""
+    time.sleep(PAUSE)
+    start = time.perf_counter()
+    return [run(inputs)[0] for inputs in calls], time.perf_counter() - start
+
+
 def median_milliseconds(runs, calls):
     """For each runtime, the mean time of a call in its median pass over them all."""
     times = [[] for _ in runs]
@@ -120,10 +137,13 @@ def race(name, path):
     first, kernels = time.perf_counter() - start, compiler.kernels_compiled
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     runs = (lambda inputs: [np.asarray(each) for each in model(**inputs).values()]), partial(session.run, None)
+    runs[1](next(iter(cases.values()))[0])
     for case, calls in cases.items():
-        error = max(np.abs(runs[0](inputs)[0] - runs[1](inputs)[0]).max() for inputs in calls)
+        (ours, own_first), (theirs, other_first) = (first_pass(run, calls) for run in runs)
+        error = max(np.abs(a - b).max() for a, b in zip(ours, theirs, strict=True))
         own, other = median_milliseconds(runs, calls)
-        print(f"| {path.stem} | {case} | {own:.2f} | {other:.2f} | {other / own:.2f} | {error:.0e} | {first:.1f} |")
+        figures = (f"{each:.2f}" for each in (own, other, other / own, other_first / own_first))
+        print("|", " | ".join((path.stem, case, *figures, f"{error:.0e}", f"{first:.1f}")), "|")
     assert compiler.kernels_compiled == kernels, "a new size compiled kernels"
 
 
@@ -136,8 +156,7 @@ def main() -> None:
     if unknown := [name for name in arguments.models if name not in MODELS]:
         parser.error(f"there is no model {unknown[0]!r}; choose from {', '.join(MODELS)}")
     paths = {name: model_path(arguments.folder, name, arguments.exporter) for name in arguments.models}
-    print("| Model | Inputs | jitgrad, ms | ONNX Runtime, ms | Ratio | Largest difference | Load and first call, s |")
-    print("|---" * 7 + "|")
+    print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     for name, path in paths.items():
         race(name, path)
 
