@@ -14,6 +14,7 @@ from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load, streamed_matrix
 from jitgrad.schedule.cost import MAX_FOLDS, MAX_NODES, is_worth_sharing, length_of
+from jitgrad.schedule.packing import constant_buffers
 from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail
 from jitgrad.schedule.ranges import TINY_EXTENT, estimate, extent_of, is_tiny, new_range, nodes_of, points, reindex
 from jitgrad.schedule.reshaping import simplify_ranges, unused_numbers
@@ -26,13 +27,16 @@ MAX_STREAMS = 16
 
 def fuse_kernels(plan: Plan, target: Target) -> Plan:
     writers = Counter(memory for step in plan.steps for memory in step.writes)
-    done: list[Step] = []
+    constants = constant_buffers(plan)
+    ahead: list[Step] = []  # what depends on constants alone is done just once, so it joins nothing else
+    rest: list[Step] = []
     for step in plan.steps:
+        done = ahead if step.writes and step.writes <= constants else rest
         done.append(step)
         place: int | None = len(done) - 1
         while place is not None:
             place = _join_earlier(done, place, writers, target)
-    return drop_dead_stores(plan.with_steps(done))
+    return drop_dead_stores(plan.with_steps(ahead + rest))
 
 
 def drop_dead_stores(plan: Plan) -> Plan:
@@ -213,9 +217,10 @@ def _keeps_its_speed(body: UOp, parts: Sequence[Kernel], target: Target) -> bool
     if not folds:
         return len(domains) == 1
     rows = row_axes(body)
-    outermost = [node for node in body.toposort(lambda node: node.op is not Ops.FOLD) if node.op is Ops.FOLD]
-    if any(node.ranges != rows and node.ranges not in domains for node in outermost):
-        return False
+    for store in body.src:
+        outermost = (node for node in store.toposort(lambda node: node.op is not Ops.FOLD) if node.op is Ops.FOLD)
+        if any(node.ranges not in (rows, frozenset(store.bound_ranges)) for node in outermost):
+            return False
     nested = ((outer, inner) for outer in folds for inner in nodes_of(outer.src[0], Ops.FOLD))
     if any(inner.ranges & set(outer.bound_ranges) and not outer.ranges <= inner.ranges for outer, inner in nested):
         return False
