@@ -6,6 +6,7 @@ import importlib as _importlib
 import math as _math
 import typing as _typing
 
+from jitgrad import hints as _hints
 from jitgrad import nn as nn
 from jitgrad import optim as optim
 from jitgrad import random as random
@@ -34,6 +35,7 @@ __array_api_version__ = "2024.12"
 if _typing.TYPE_CHECKING:
     from jitgrad import distributed as distributed
     from jitgrad import explore as explore
+    from jitgrad import onnx as onnx
     from jitgrad.explore import *
 else:
     _TOOLS = ("analyze", "debug", "explore", "find_nan", "graph_of", "inspect_ir", "profile", "view")
@@ -45,6 +47,6 @@ else:
         if name in _TOOLS:  # so that a program which uses none does not wait for their import
             tools = _importlib.import_module("jitgrad.explore")
             return tools if name == "explore" else getattr(tools, name)
-        if name == "distributed":  # imported only when it is asked for, since under a launcher that starts MPI
-            return _importlib.import_module("jitgrad.distributed")
-        raise AttributeError(f"module 'jitgrad' has no attribute {name!r}")
+        if name in ("distributed", "onnx"):  # each needs an extra, and under a launcher the first starts MPI
+            return _importlib.import_module(f"jitgrad.{name}")
+        raise _hints.no_attribute(__name__, name)

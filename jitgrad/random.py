@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jitgrad import ops
+from jitgrad import hints, ops
 from jitgrad.ir import dtypes
 from jitgrad.ops.arguments import as_shape, broadcast_shape, require_broadcast
 from jitgrad.tensor import Tensor
@@ -26,6 +26,9 @@ __all__ = [
 _GAMMA_TRIES = 8  # each fails less than once in 20, so all fail less than once in 10**10
 
 integers = Tensor.randint
+
+if not TYPE_CHECKING:  # which would take every name for one of the module's
+    __getattr__ = hints.module_getattr(__name__)
 
 
 def _layout(name: str, shape: Any, dtype: Any, device: str | None, *parameters: Any) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import Any
 
+from jitgrad.hints import keyword_advice
+
 Grid = tuple[tuple[str, tuple[int, ...]], ...]
 GRID_NAMES = ("rows", "vectors", "lanes", "depth", "tasks")
 OPTIMIZATION_LEVELS = (0, 1, 2, 3)
@@ -75,7 +77,8 @@ class Options:
         known = [field.name for field in fields(self)]
         for name in changes:
             if name not in known:
-                raise TypeError(f"unknown option {name!r}; the options are {', '.join(known)}")
+                advice = keyword_advice(name, f"the options are {', '.join(known)}")
+                raise TypeError(f"unknown option {name!r}; {advice}")
         return replace(self, **changes)
 
 

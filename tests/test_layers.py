@@ -7,7 +7,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent / "jitgrad"
 LAYERS = [
-    {"errors", "settings"},
+    {"errors", "hints"},
+    {"settings"},
     {"ir"},
     {"rewrite"},
     {"ops"},

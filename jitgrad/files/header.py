@@ -24,10 +24,11 @@ _CODES = {dtype: f"{dtype.kind[0].upper()}{dtype.bits}" for dtype in dtypes.ALL}
 _CODES |= {dtypes.bool: "BOOL", dtypes.bfloat16: "BF16"}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
+_FROM_PYTORCH = "load_state_dict takes the tensors that torch.load gives"
 _OTHER_FILES = {
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or an .npz file",
-    b"\x80\x02\x8a\x0a": "a PyTorch pickle",
-    b"\x93NUMPY": "an .npy file",
+    b"PK\x03\x04": f"a zip archive, such as a PyTorch checkpoint or an .npz file. {_FROM_PYTORCH}",
+    b"\x80\x02\x8a\x0a": f"a PyTorch pickle. {_FROM_PYTORCH}",
+    b"\x93NUMPY": "an .npy file, which np.load reads",
     b"GGUF": "a GGUF file",
     b"version ": "a Git LFS pointer, whose file `git lfs pull` fetches",
 }

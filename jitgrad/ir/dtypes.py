@@ -26,6 +26,15 @@ class DType:
     def __str__(self) -> str:
         return self.name
 
+    def __eq__(self, other: object) -> builtins.bool:
+        """As NumPy's dtypes do, it equals its name and NumPy's scalar type: `x.dtype == np.float32`."""
+        if type(other) is DType:
+            return self is other
+        name = other.__name__ if isinstance(other, type) and issubclass(other, np.generic) else other
+        return self.name == name if isinstance(name, str) else NotImplemented
+
+    __hash__ = object.__hash__
+
     def __reduce__(self) -> str:
         return self.name
 

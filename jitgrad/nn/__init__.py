@@ -1,5 +1,8 @@
 """Modules with PyTorch's names, arguments, initial values and `state_dict` keys."""
 
+import typing as _typing
+
+from jitgrad import hints as _hints
 from jitgrad.nn import functional, init, utils
 from jitgrad.nn.activation import (
     ELU,
@@ -119,3 +122,6 @@ __all__ = [
     "init",
     "utils",
 ]  # fmt: skip
+
+if not _typing.TYPE_CHECKING:  # which would take every name for one of the module's
+    __getattr__ = _hints.module_getattr(__name__)

@@ -66,6 +66,8 @@ class Sequential(_Ordered):
         if len(modules) == 1 and isinstance(modules[0], Mapping):
             for name, module in modules[0].items():
                 self.add_module(name, module)
+        elif len(modules) == 1 and isinstance(modules[0], list | tuple):
+            raise TypeError("Sequential: expected a Module for each argument, not a list: write Sequential(*layers)")
         else:
             self.extend(modules)
 

@@ -149,8 +149,8 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     """`pad` is (before, after) for the last axis, then for the one before it, and so on. A negative width crops."""
     if mode not in _PAD_MODES:
         raise ValueError(f"pad: unknown mode {mode!r}; the modes are {', '.join(_PAD_MODES)}")
-    if len(pad) % 2 or len(pad) > 2 * input.ndim:
-        raise ValueError(f"pad: needs two widths for each of at most {input.ndim} axes, not {pad}")
+    if len(pad) % 2 or len(pad) > 2 * input.ndim or any(isinstance(width, tuple | list) for width in pad):
+        raise ValueError(f"pad: needs two widths for each of at most {input.ndim} axes, in a flat tuple, not {pad}")
     if value and mode != "constant":
         raise ValueError(f"pad: mode {mode!r} takes no value")
     widths = [(0, 0)] * (input.ndim - len(pad) // 2) + list(zip(pad[-2::-2], pad[::-2], strict=True))

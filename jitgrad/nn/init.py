@@ -10,6 +10,7 @@ import numpy as np
 from jitgrad.ir import DType, dtypes
 from jitgrad.nn.parameter import filled
 from jitgrad.tensor import Tensor, no_grad, while_loop
+from jitgrad.tensor.callers import in_place
 from jitgrad.tensor.functions import concat
 from jitgrad.tensor.mode import current_mode
 
@@ -25,30 +26,36 @@ _GAINS = {
 }
 
 
+@in_place
 def constant_(tensor: Tensor, val: float) -> Tensor:
     return _assigned(tensor, filled(tensor.shape, val, tensor.dtype))
 
 
+@in_place
 def zeros_(tensor: Tensor) -> Tensor:
     return constant_(tensor, 0)
 
 
+@in_place
 def ones_(tensor: Tensor) -> Tensor:
     return constant_(tensor, 1)
 
 
+@in_place
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
     if not a <= b:
         raise ValueError(f"uniform_: the lower bound {a} is above the upper bound {b}")
     return _draw_into(tensor, Tensor.rand, b - a, a)
 
 
+@in_place
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     if not std >= 0:
         raise ValueError(f"normal_: std must not be negative, got {std}")
     return _draw_into(tensor, Tensor.randn, std, mean)
 
 
+@in_place
 def trunc_normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0) -> Tensor:
     """Normal values, of which only those between `a` and `b` occur."""
     if not (std > 0 and a <= b):
@@ -62,12 +69,14 @@ def trunc_normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float 
     return _draw_into(tensor, draw, 1, 0)
 
 
+@in_place
 def eye_(tensor: Tensor) -> Tensor:
     if tensor.ndim != 2:
         raise ValueError(f"eye_: needs a matrix, not shape {tensor.shape}")
     return _assigned(tensor, Tensor.eye(*tensor.shape, dtype=tensor.dtype, device=tensor.device))
 
 
+@in_place
 def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
     """A random matrix, with the axes after the first as one, whose rows or else columns are orthonormal.
 
@@ -83,18 +92,22 @@ def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
     return _assigned(tensor, (x.T if rows > columns else x).reshape(tensor.shape).astype(tensor.dtype))
 
 
+@in_place
 def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
     return _centred_uniform(tensor, _xavier_deviation(tensor, gain))
 
 
+@in_place
 def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
     return normal_(tensor, std=_xavier_deviation(tensor, gain))
 
 
+@in_place
 def kaiming_uniform_(tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Tensor:
     return _centred_uniform(tensor, _kaiming_deviation(tensor, a, mode, nonlinearity))
 
 
+@in_place
 def kaiming_normal_(tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Tensor:
     return normal_(tensor, std=_kaiming_deviation(tensor, a, mode, nonlinearity))
 

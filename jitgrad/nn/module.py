@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import textwrap
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
+from jitgrad.hints import add_hints
 from jitgrad.ir import DType
 from jitgrad.nn.parameter import Parameter, clear_gradients
+from jitgrad.runtime.recording import users_line
 from jitgrad.tensor import Tensor, no_grad, realize
 
 Member = TypeVar("Member")
+
+_warned: dict[Any, Any] = {}
+"""Where `warnings` notes what it has shown, so as to show it once."""
 
 
 class IncompatibleKeys(NamedTuple):
@@ -67,6 +74,8 @@ class Module:
         return _unique(self._walk(prefix))
 
     def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
+        if recurse:
+            self._warn_of_plain_containers()
         return _unique(self._members(Module._own_parameters, prefix, recurse))
 
     def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
@@ -124,10 +133,13 @@ class Module:
 
     def state_dict(self, *, prefix: str = "") -> dict[str, Tensor]:
         """The values that the parameters and persistent buffers have now. Later training does not change them."""
+        self._warn_of_plain_containers()
         return {prefix + name: tensor.detach() for name, tensor in self._members(Module._own_state, "", True)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Copy tensors or arrays into the parameters and buffers, in their dtypes. After an error none has changed."""
+        if isinstance(state_dict, str | PathLike):
+            raise TypeError("load_state_dict: expected a dict of tensors, not a path; read the file with jg.load")
         targets = dict(self._members(Module._own_state, "", True))
         optional = {_joined(path, name) for path, module in self._walk("") for name in module._optional_names}
         missing = [name for name in targets if name not in state_dict and name not in optional]
@@ -166,6 +178,21 @@ class Module:
             raise KeyError(f"{type(self).__name__} already has an attribute {name!r}")
         setattr(self, name, value)
 
+    def _warn_of_plain_containers(self) -> None:
+        """Warn of each list, tuple or dict that holds parameters which are no members."""
+        members: set[int] = set()
+        for _, module in self._walk(""):
+            for name, held in vars(module).items():
+                if not isinstance(held, (list, tuple, dict)) or not (inside := _parameters_in(held)):
+                    continue
+                members = members or {id(each) for _, each in self._members(Module._own_parameters, "", True)}
+                if not inside <= members:
+                    message = (
+                        f"{type(module).__name__}.{name} is a plain {type(held).__name__}, so its parameters are not "
+                        "trained or saved. Keep modules in nn.ModuleList or nn.ModuleDict, and parameters in attributes"
+                    )
+                    warnings.warn_explicit(message, RuntimeWarning, *users_line(), registry=_warned)
+
     def _submodules(self) -> dict[str, Module]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Module)}
 
@@ -196,6 +223,22 @@ class Module:
         for path, module in self._walk(prefix) if recurse else [(prefix, self)]:
             for name, member in own(module).items():
                 yield _joined(path, name), member
+
+
+add_hints(Module)
+
+
+def _parameters_in(container: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> set[int]:
+    """Their identities. One that starts with anything but a module or a parameter is data, and may be long."""
+    found: set[int] = set()
+    for item in container.values() if isinstance(container, dict) else container:
+        if isinstance(item, Module):
+            found.update(id(each) for _, each in item._members(Module._own_parameters, "", True))
+        elif isinstance(item, Parameter):
+            found.add(id(item))
+        else:
+            break
+    return found
 
 
 def _joined(path: str, name: str) -> str:

@@ -288,6 +288,9 @@ def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) 
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> UOp:
     """`x1` where the condition holds and `x2` elsewhere."""
     dtype = common_dtype("where", (x1, x2))
+    is_mask = isinstance(x1, UOp) and x1.dtype is dtypes.bool and dtype is not dtypes.bool
+    if is_mask and isinstance(condition, UOp) and condition.dtype.is_float:  # PyTorch's x.where(condition, y)
+        raise TypeError("where: the condition comes first, also as a method: write jg.where(condition, x, y)")
     sources = convert("where", condition, dtypes.bool), convert("where", x1, dtype), convert("where", x2, dtype)
     return UOp(Ops.WHERE, dtype, _aligned("where", *sources))
 

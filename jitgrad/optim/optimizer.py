@@ -32,7 +32,9 @@ class Optimizer:
             raise TypeError(f"{type(self).__name__}: params must be an iterable of tensors or of dicts, not one tensor")
         listed: list[Any] = _ordered(type(self).__name__, params)
         if not listed:
-            raise ValueError(f"{type(self).__name__}: got an empty parameter list")
+            raise ValueError(
+                f"{type(self).__name__}: got an empty parameter list; a module lists only its nn.Parameters"
+            )
         for group in listed if isinstance(listed[0], dict) else [{"params": listed}]:
             self.add_param_group(group)
 
@@ -166,6 +168,8 @@ def with_decay(gradient: Tensor, value: Tensor, decay: Tensor) -> Tensor:
 def _ordered(name: str, params: Iterable[Any]) -> list[Any]:
     if isinstance(params, set):  # saved state is matched to parameters by their places
         raise TypeError(f"{name}: parameters must come in a fixed order, which a set does not have")
+    if not hasattr(params, "__iter__") and not hasattr(params, "__getitem__"):
+        raise TypeError(f"{name}: expected parameters, as model.parameters() gives, not {type(params).__name__}")
     return list(params)
 
 

@@ -174,7 +174,7 @@ def _next_state(body: Body, output: Any, like: Any, state: list[Term]) -> list[T
         if new.kind.dtype is not old.kind.dtype or new.shape != old.shape:
             raise TypeError(
                 f"{body.name}: value {number} of the state is {_described(old)}, but the body turns it into "
-                f"{_described(new)}"
+                f"{_described(new)}. Start it with that dtype and shape, or convert what the body returns"
             )
     return nexts
 

@@ -63,7 +63,11 @@ def term_of(data: Any, dtype: DType | None = None, device: str | None = None) ->
     if isinstance(data, (list, tuple)) and _holds_tensor(data):
         items = [item if isinstance(item, (bool, int, float)) else term_of(item, dtype) for item in data]
         dtype = dtype or ops.result_type(*[item.kind.dtype if type(item) is Term else pin(item) for item in items])
-        return apply(ops.stack, [cast(item, dtype) if type(item) is Term else term_of(item, dtype) for item in items])
+        terms = [cast(item, dtype) if type(item) is Term else term_of(item, dtype) for item in items]
+        try:
+            return apply(ops.stack, terms)
+        except ValueError as error:
+            raise ValueError(f"expected one tensor, got a {type(data).__name__} of unlike ones ({error})") from None
     if type(data) is np.ndarray and data.dtype in DTYPES:
         array = data
     elif lies_on_gpu(data):

@@ -80,7 +80,10 @@ def backward(tensor: Handle, gradient: Any, retain_graph: bool, create_graph: bo
             "no_grad, or an earlier backward has freed its graph (which retain_graph=True prevents)"
         )
     if gradient is None and any(extent != 1 for extent in local.shape):
-        raise ValueError(f"backward: a tensor of shape {local.shape} needs a `gradient`; only a single value does not")
+        raise ValueError(
+            f"backward: a tensor of shape {local.shape} needs a `gradient`; only a single value does not, so take its "
+            "sum() or mean() first"
+        )
     with ModeChange(recording=create_graph):
         totals = _totals(local._term, gradient, retain_graph)
     if not retain_graph and not local._is_leaf():
@@ -187,6 +190,7 @@ def _point(argument: Any) -> Term:
         found = type(argument).__name__
         raise TypeError(
             f"grad: can only differentiate with respect to tensors, numbers and containers of them, not {found}"
+            + ". For a module's parameters, call backward() on the loss" * hasattr(argument, "parameters")
         )
     term = term_of(argument)
     if not term.kind.dtype.is_float:
@@ -198,7 +202,8 @@ def _point(argument: Any) -> Term:
 
 def _single_value(value: Any) -> Term:
     if not isinstance(value, Handle):
-        raise TypeError(f"grad: the function must return a tensor, not {type(value).__name__}")
+        advice = ". To return more beside it, pass has_aux=True" * isinstance(value, tuple)
+        raise TypeError(f"grad: the function must return a tensor, not {type(value).__name__}{advice}")
     if not value.dtype.is_float or any(extent != 1 for extent in value.shape):
         raise TypeError(f"grad: the function must return a single float, not {value.dtype} of shape {value.shape}")
     return term_of(value)

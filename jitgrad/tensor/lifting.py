@@ -12,6 +12,7 @@ from weakref import WeakSet
 import numpy as np
 
 from jitgrad import ops
+from jitgrad.hints import keyword_advice
 from jitgrad.ir import DType, UOp, dtypes
 from jitgrad.runtime.recording import logs, users_line
 from jitgrad.settings import current_options
@@ -59,7 +60,7 @@ def _plain(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map(_plain, value))
     if isinstance(value, Handle.tensor_type) and value.dtype.is_integer and not value.shape:
-        return value.item()
+        return value.__index__()
     return _setting(value)
 
 
@@ -114,14 +115,21 @@ class _Signature:
         self.converters = {name: _converter(name, str(annotation)) for name, annotation in annotations.items()}
         self.names = code.co_varnames[: code.co_argcount]
         self.rest = code.co_varnames[named] if code.co_flags & CO_VARARGS else ""
+        self.name, self.keywords = function.__name__, code.co_varnames[code.co_posonlyargcount : named]
 
     def adapt(self, kwargs: dict[str, Any]) -> None:
         """Turn the keywords that `np.std(tensor)` and its like pass on to a method into the function's own."""
+        if kwargs.keys() <= self.converters.keys():
+            return
         for name in ("out", "dtype"):
             if name not in self.converters and kwargs.get(name, ...) is None:
                 del kwargs[name]
         if "ddof" in kwargs and "correction" in self.converters:
             kwargs.setdefault("correction", kwargs.pop("ddof"))
+        for name in kwargs:
+            if name not in self.converters:
+                advice = keyword_advice(name, f"its keywords are {', '.join(self.keywords) or 'none'}")
+                raise TypeError(f"{self.name}() got an unexpected keyword argument {name!r}: {advice}")
 
     def convert(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """The positional arguments and then the others, with terms for nodes."""

@@ -79,6 +79,8 @@ def _slice(body: Body, arguments: list[Any], axes: list[Any], axis_size: Any) ->
     for number, axis in enumerate(axes):
         if axis is not None:
             whole: Term = term_of(arguments[number])
+            if not whole.shape:
+                raise ValueError("vmap: an argument has no axis to map over; give None for it in in_axes to share it")
             if axis := as_axis("vmap", axis, len(whole.shape)):
                 whole = apply(_moved, whole, axis, 0)
             sizes.append(whole.shape[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from sys import getrefcount
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ops import Operand
 from jitgrad.ops.indexing import PlacesNeeded
 from jitgrad.tensor import functions
+from jitgrad.tensor.callers import UNNAMED, refuse_lost_write
 from jitgrad.tensor.conversion import placed
 from jitgrad.tensor.eager import realize
 from jitgrad.tensor.handle import Handle
@@ -143,12 +145,17 @@ class Operators(Methods):
             except IndexError:
                 self._term = result._term.operands[0]
                 raise
+        if (references := getrefcount(self)) == UNNAMED + 1:
+            refuse_lost_write("assignment", references)
 
     def assign(self, value: Any) -> Self:
         """Take a new value, broadcast to this shape and converted to this dtype and device. No other tensor changes."""
         if isinstance(value, Handle.tensor_type) and value._term.kind.device not in (None, self.device):
             value = value.to(self._term.kind.device)
-        return self._become(_assigned(self, value))
+        self._become(_assigned(self, value))
+        if (references := getrefcount(self)) == UNNAMED:
+            refuse_lost_write("assign", references)
+        return self
 
     def _become(self, other: Handle) -> Self:
         term, device = other._term, self._term.kind.device

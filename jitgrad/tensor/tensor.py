@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from jitgrad import ops
 from jitgrad.engine.devices import device_named
 from jitgrad.errors import DeviceError, TracingError
+from jitgrad.hints import add_hints
 from jitgrad.ir import UOp
 from jitgrad.tensor import gradients
+from jitgrad.tensor.callers import calls_attribute
 from jitgrad.tensor.conversion import placed, shared_array, single_value, tensor_term
 from jitgrad.tensor.eager import buffers_of, compute
 from jitgrad.tensor.exchange import DLPACK_DEVICES, gpu_exchange
@@ -29,6 +31,21 @@ from jitgrad.tensor.placement import CPU, GPU, default_device, usable
 from jitgrad.tensor.terms import Leaf, Role, Term, detached, marked, stored
 
 _shown: dict[tuple[int, int], object] = {}
+
+_UNTRACEABLE = {
+    "array": "NumPy cannot take a traced tensor: write jg.sin(x) for np.sin(x), and jg.asarray(a)[x] for a[x]",
+    "float": "`float` and `math` cannot take a traced tensor: write jg.sqrt(x) for math.sqrt(x)",
+    "index": "a traced tensor cannot be a shape, the limit of a slice or a range, or a list's index: pass a Python "
+    "integer as an argument, or write x[start + jg.arange(n)] for a slice",
+    "format": "a traced tensor cannot be formatted: return it, and print it outside",
+}
+"""By what has asked for the value."""
+
+
+def _explained(error: TracingError, reader: str) -> TracingError:
+    return (
+        TracingError(f"{_UNTRACEABLE[reader]}.\n{error}") if reader in _UNTRACEABLE and current_mode().scope else error
+    )
 
 
 class Tensor(Operators):
@@ -50,6 +67,8 @@ class Tensor(Operators):
 
     @property
     def size(self) -> int:
+        if calls_attribute(sys._getframe(1)):
+            raise TypeError("size is the number of elements, not a method: write x.shape, or x.shape[axis]")
         return math.prod(self.shape)
 
     @property
@@ -176,8 +195,12 @@ class Tensor(Operators):
 
     def _only_value(self, name: str) -> Any:
         if self.shape and self.size != 1:
-            raise ValueError(f"{name}: needs a tensor of one value, but this one has shape {self.shape}")
-        return single_value(self)
+            advice = ". Reduce it with any() or all(), and write & and | for `and` and `or`" * (name == "bool")
+            raise ValueError(f"{name}: needs a tensor of one value, but this one has shape {self.shape}{advice}")
+        try:
+            return single_value(self)
+        except TracingError as error:
+            raise _explained(error, name) from None
 
     def __bool__(self) -> bool:
         return bool(self._only_value("bool"))
@@ -197,7 +220,7 @@ class Tensor(Operators):
     def __index__(self) -> int:
         if not self.dtype.is_integer or self.shape:
             raise TypeError(f"only an integer tensor without axes is an index, not {self.dtype} of shape {self.shape}")
-        return int(self)
+        return int(self._only_value("index"))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -229,7 +252,20 @@ class Tensor(Operators):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False and self.device == GPU:
             raise ValueError("a tensor on cuda cannot become a NumPy array without a copy")
-        return np.array(shared_array(self), dtype, copy=copy)
+        try:
+            return np.array(shared_array(self), dtype, copy=copy)
+        except TracingError as error:
+            raise _explained(error, "array") from None
+
+    def __array_wrap__(self, array: NDArray[Any], context: Any = None, return_scalar: bool = False) -> Any:
+        """NumPy passes each result of a ufunc of this tensor through here."""
+        mode = current_mode()
+        if context and mode.differentiating and mode.recording and self.requires_grad and array.dtype.kind == "f":
+            raise RuntimeError(  # NumPy would swallow a TypeError
+                f"grad: no gradient passes through NumPy's {context[0].__name__}. Call jitgrad's function, or give "
+                "NumPy x.detach()"
+            )
+        return array[()] if return_scalar else array
 
     def __dlpack__(
         self,
@@ -292,6 +328,7 @@ class Tensor(Operators):
 
 
 Handle.tensor_type = Tensor
+add_hints(Tensor)
 
 
 def synchronize(device: str | None = None) -> None:

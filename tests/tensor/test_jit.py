@@ -33,8 +33,9 @@ def test_results_are_fresh():
     results = [step() for _ in range(4)]
     assert [(a.item(), b.item()) for a, b in results] == [(1, 2), (2, 4), (3, 6), (4, 8)]
     same, constant = jg.jit(lambda x: x), jg.jit(lambda: Tensor([1, 2]))
-    same(count).assign(0)
-    constant()[0] = 9
+    passed, made = same(count), constant()
+    passed.assign(0)
+    made[0] = 9
     assert (count.item(), constant().tolist()) == (4, [1, 2])
 
 

@@ -209,14 +209,19 @@ def test_ctrl_c_never_leaves_a_write_half_done(run):
     step(), step()
     steps, previous = 2, signal.signal(signal.SIGALRM, signal.default_int_handler)
     hook, sys.unraisablehook = sys.unraisablehook, lambda _: None  # a finalizer swallows Ctrl-C
+
+    def step_for(seconds):  # a function, since Python 3.13.0 leaves a loop's jump back outside the `with` around it
+        nonlocal steps
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            step()
+            steps += 1
+        time.sleep(1e-4)
+
     try:
         for attempt in range(300):
             with contextlib.suppress(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, 2e-5 + attempt * 1e-7)
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
-                    step()
-                    steps += 1
-                time.sleep(1e-4)
+                step_for(2e-5 + attempt * 1e-7)
             assert x.tolist() in ([steps] * 2, [steps + 1] * 2)
             steps = x.tolist()[0]
     finally:

@@ -150,7 +150,11 @@ def _batched(name: str, rank: int, input: UOp, weight: UOp, groups: int) -> UOp:
 
 def _require_channels(name: str, x: UOp, weight: UOp, channels: Index) -> None:
     if x.shape[1] != channels:
-        raise ValueError(f"{name}: a weight of shape {weight.shape} takes {channels} channels, not {x.shape[1]}")
+        advice = ". Move them from the last axis with moveaxis(-1, 1)" * (x.shape[-1] == channels)
+        raise ValueError(
+            f"{name}: a weight of shape {weight.shape} takes {channels} channels, not {x.shape[1]}: the input, read as "
+            f"(batch, channels, ...), is {x.shape}{advice}"
+        )
 
 
 def _slides(name: str, weight: UOp, stride: PerAxis, padding: PerAxis, dilation: PerAxis) -> tuple[Slide, ...]:

@@ -29,7 +29,10 @@ class Linear(Composite):
 def linear(input: UOp, weight: UOp, bias: UOp | None = None) -> UOp:
     """`input @ weight.T + bias`, for a weight of shape (out_features, in_features)."""
     if not input.shape or len(weight.shape) not in (1, 2) or input.shape[-1] != weight.shape[-1]:
-        raise ValueError(f"linear: an input of shape {input.shape} does not fit a weight of shape {weight.shape}")
+        raise ValueError(
+            f"linear: an input of shape {input.shape} does not fit a weight of shape {weight.shape}: the last axis of "
+            "each is in_features"
+        )
     shape = input.shape[:-1] + weight.shape[:-1]
     if bias is None:
         return nodes.composite(Linear(shape), *promote("linear", input, weight))

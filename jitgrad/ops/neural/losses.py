@@ -125,7 +125,7 @@ def _classified(name: str, input: UOp, weight: UOp | None) -> tuple[UOp, list[UO
 
 def _labels(name: str, input: UOp, target: UOp, rows: Shape) -> UOp:
     if not target.dtype.is_integer:
-        raise TypeError(f"{name}: labels must be integers, not {target.dtype}")
+        raise TypeError(f"{name}: labels must be integers, not {target.dtype}; convert with astype(jg.int64)")
     require_shape(name, f"the labels for an input of shape {input.shape}", target, rows)
     return target.cast(dtypes.int64)
 
