@@ -26,7 +26,7 @@ from jitgrad.tile.accumulate import combine, filled
 from jitgrad.tile.builder import CACHE_LINE, Builder, State, first_of, positions, shape_of
 from jitgrad.tile.scope import Scope
 from jitgrad.tile.sweeps import tiles_of
-from jitgrad.tile.walk import Block, Remainder, Tile, Walk
+from jitgrad.tile.walk import Block, Interior, Remainder, Tile, Walk
 
 
 def narrows_last_panel(vectors: int, width: int) -> bool:
@@ -197,11 +197,12 @@ class Contract:
 
         def walk(inner: Scope, axis: UOp) -> Walk:
             extent, tile, block = self._extent(axis), tiles.get(axis, Tile()), self.blocks.get(axis)
-            if axis is along:
-                return Walk(
-                    extent, tile, block, Remainder.ALWAYS if stage.across else remainder, multiple=stage.width or 1
-                )
-            return Walk(extent, tile, block, Remainder.ALWAYS)
+            multiple = (stage.width or 1) if axis is along else 1
+            if stage.across and axis in tiles and extent % max(multiple, tile.size) != 0 and not inner.on_border:
+                whole = Interior(0, extent, frozenset())  # a mask for each row makes a transpose five times as slow
+                return Walk(extent, tile, block, Remainder.SAME, whole, multiple)
+            chosen = remainder if axis is along and not stage.across else Remainder.ALWAYS
+            return Walk(extent, tile, block, chosen, multiple=multiple)
 
         def visit(inner: Scope, _: State) -> State:
             body(inner)
