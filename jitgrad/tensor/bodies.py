@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from jitgrad import ops
@@ -20,6 +20,7 @@ from jitgrad.tensor.mode import ModeChange, current_mode
 from jitgrad.tensor.operations import Bundle, apply, placeholder
 from jitgrad.tensor.placement import free_device
 from jitgrad.tensor.random import draw
+from jitgrad.tensor.remembering import remembered
 from jitgrad.tensor.scopes import BOUNDARY, Draws, Scope, View
 from jitgrad.tensor.templates import MARK
 from jitgrad.tensor.terms import Role, Step, Term, marked, stand_in, unmarked
@@ -116,8 +117,13 @@ class Body:
         for (number, scalar), param in zip(constants.items(), params[len(read) :], strict=True):
             scalars[number] = param.cast(scalar.dtype)
         inputs = {graph.places[term]: param for term, param in zip(read, params, strict=False) if term in graph.places}
-        nodes = graph.nodes(inputs, scalars, tracking=True)
-        values = before_gradients(without_leaves(sink(nodes[graph.places[term]] for term in results))).src
+        places = tuple(graph.places[term] for term in results)
+
+        def build() -> tuple[UOp, ...]:
+            nodes = graph.nodes(inputs, scalars, tracking=True)
+            return before_gradients(without_leaves(sink(map(nodes.__getitem__, places)))).src
+
+        values = remembered(build, "body", graph.structure, tuple(scalars), tuple(inputs.items()), places)
         return Closed(Function(params, values), sources, operands)
 
     def finish(
@@ -125,8 +131,9 @@ class Body:
     ) -> list[Any]:
         """Tensors for nodes over the sources. Those whose numbers are in `written` are assigned to the originals."""
         numbers = {source: number for number, source in enumerate(closed.sources[: len(closed.operands)])}
-        mode = current_mode()
-        bundle = Bundle.of(values, numbers, mode.recording, [device or free_device() for device in devices])
+        mode, homes = current_mode(), tuple(device or free_device() for device in devices)
+        build = partial(Bundle.of, values, numbers, mode.recording, homes)
+        bundle = remembered(build, "results", tuple(values), tuple(numbers), mode.recording, homes)
         tensors = [wrap(term, self.outer) for term in bundle.terms(closed.operands)]
         originals: dict[int, Handle] = {number: view.original for number, view in written.items()}
         closed.operands.clear()  # or they would be stored, as if the user held them

@@ -11,7 +11,6 @@ import numpy as np
 from jitgrad import autodiff, ops
 from jitgrad.errors import TracingError
 from jitgrad.ir.uop import sink
-from jitgrad.settings import current_options
 from jitgrad.tensor.conversion import placed, term_of
 from jitgrad.tensor.eager import realize
 from jitgrad.tensor.graphs import Graph
@@ -19,19 +18,17 @@ from jitgrad.tensor.handle import Handle, wrap
 from jitgrad.tensor.mode import ModeChange, current_mode
 from jitgrad.tensor.operations import Bundle, apply, cast
 from jitgrad.tensor.placement import CPU, free_device
+from jitgrad.tensor.remembering import remembered
 from jitgrad.tensor.scalars import NUMBERS
 from jitgrad.tensor.scopes import BOUNDARY
 from jitgrad.tensor.templates import MARK
 from jitgrad.tensor.terms import SAME, Leaf, Role, Step, Term, detached, kind_of, marked
 from jitgrad.tensor.trees import leaves, map_leaves, with_leaves
 from jitgrad.tensor.turns import ends_of_collectives, pass_turn_after
-from jitgrad.tensor.watching import before_gradients, revised_passes
+from jitgrad.tensor.watching import before_gradients
 
 if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor
-
-_REMEMBERED = 256  # as many gradients of different graphs
-_known: dict[tuple[Any, ...], tuple[Bundle, list[int]]] = {}
 
 
 class GradientLeavesTrace(TracingError):
@@ -47,10 +44,8 @@ def _gradients(graph: Graph, seed: Term | None, points: Sequence[Term]) -> dict[
     places, mode = graph.places, current_mode()
     wanted = tuple(places[point] for point in points if point in places)
     seed_place = None if seed is None else places[seed]
-    options = current_options()
-    passes = options.passes and (revised_passes(options.passes), options.optimize)
-    key = graph.structure, tuple(graph.scalars), wanted, seed_place, mode.recording, passes
-    if mode.scope or (known := _known.get(key)) is None:  # a trace builds them afresh, with the lines of its own code
+
+    def build() -> tuple[Bundle, list[int]]:
         nodes = graph.nodes(params := graph.params(), tracking=True)
         first = ops.ones_like(nodes[0]) if seed_place is None else nodes[seed_place]
         root, *ends = before_gradients(sink(nodes[place] for place in (0, *wanted))).src
@@ -61,11 +56,9 @@ def _gradients(graph: Graph, seed: Term | None, points: Sequence[Term]) -> dict[
         operands |= {param: place for place, param in params.items()}
         ends = ends_of_collectives(list(parts.values()), operands)
         devices = [graph.terms[place].kind.device for place in parts] + [CPU] * len(ends)
-        known = Bundle.of([*parts.values(), *ends], operands, mode.recording, devices), list(parts)
-        if not mode.scope:
-            if len(_known) >= _REMEMBERED:
-                _known.clear()
-            _known[key] = known
+        return Bundle.of([*parts.values(), *ends], operands, mode.recording, devices), list(parts)
+
+    known = remembered(build, "gradients", graph.structure, tuple(graph.scalars), wanted, seed_place, mode.recording)
     terms, count = known[0].terms(graph.terms), len(known[1])
     if len(terms) > count:
         pass_turn_after(terms[count:], terms[:count])

@@ -17,6 +17,7 @@ from jitgrad.ops.control import is_stacked
 from jitgrad.tensor.bodies import Body, require_function
 from jitgrad.tensor.conversion import term_of
 from jitgrad.tensor.operations import apply
+from jitgrad.tensor.remembering import remembered
 from jitgrad.tensor.scalars import pin, symbolic
 from jitgrad.tensor.terms import Term
 from jitgrad.tensor.trees import StructureError, leaves, spread, with_leaves
@@ -50,7 +51,8 @@ def vmap(
             terms += writes.values()
             body.branch_draws((size,))
             closed = body.close(terms)
-            likes, values = closed.function.results, batch(closed.function, closed.sources, size)
+            call = closed.function, tuple(closed.sources), size
+            likes, values = closed.function.results, list(remembered(lambda: batch(*call), "batch", *call))
             differing = [view.original for view in compress(writes, map(is_stacked, values[count:], likes[count:]))]
             if any(tensor is turn() for tensor in differing):
                 raise TracingError("vmap: whether a collective runs cannot differ across the batch")
