@@ -131,19 +131,6 @@ def _float_extreme(intrinsic: str, beats: str) -> _Row:
     return row
 
 
-def _integer_extreme(intrinsic: str) -> _Row:
-    def row(lanes: _Lanes, node: UOp, *operands: str) -> str:
-        if not lanes.target.is_gpu or lanes.dtype.kind == "bool" or lanes.dtype.bits >= 32:
-            return lanes.intrinsic(intrinsic, *operands)
-        # For sm_90, ptxas 13.0 gets `max.s16` wrong if the result is then compared with an operand.
-        wide = lanes.of(dtypes.int32)
-        return wide.resize(
-            wide.intrinsic(intrinsic, *(lanes.resize(each, wide.dtype) for each in operands)), lanes.dtype
-        )
-
-    return row
-
-
 # Shifts.
 
 
@@ -358,8 +345,8 @@ _TABLE: dict[Ops, _Row] = {
     Ops.DIV: _instruction("fdiv"),
     Ops.FLOORDIV: _divide,
     Ops.MOD: _divide,
-    Ops.MAX: _by_kind(_float_extreme("maximum", "ogt"), _integer_extreme("smax"), _integer_extreme("umax")),
-    Ops.MIN: _by_kind(_float_extreme("minimum", "olt"), _integer_extreme("smin"), _integer_extreme("umin")),
+    Ops.MAX: _by_kind(_float_extreme("maximum", "ogt"), _intrinsic("smax"), _intrinsic("umax")),
+    Ops.MIN: _by_kind(_float_extreme("minimum", "olt"), _intrinsic("smin"), _intrinsic("umin")),
     Ops.AND: _instruction("and"),
     Ops.OR: _instruction("or"),
     Ops.XOR: _instruction("xor"),

@@ -23,6 +23,7 @@ from llvmlite.binding import ffi
 from jitgrad.errors import CompilerError
 from jitgrad.ir.target import Target
 from jitgrad.llvm.background import SEATS, Errand
+from jitgrad.llvm.errata import mended
 
 LLVMLITE_VERSION: str = llvmlite.__version__
 
@@ -109,7 +110,8 @@ def assembly(text: str, target: Target) -> str:
     with _lock, ExitStack() as handles:
         machine, module = _parse(text, target, handles)
         with _reported(f"compile for {target.name}"):
-            return str(machine.emit_assembly(module))
+            code = str(machine.emit_assembly(module))
+    return mended(code) if target.is_gpu else code
 
 
 def release_freed_memory() -> None:

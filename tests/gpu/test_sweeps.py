@@ -115,6 +115,21 @@ def test_the_greatest_of_a_few_short_integers(dtype):
     assert not re.search(r"(max|min)\.[su]16", ptx)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+@pytest.mark.parametrize("length", [100, 1 << 13], ids=["alone", "in pairs"])
+def test_selects_that_amount_to_a_short_maximum(dtype, length, tmp_path):
+    def build(a, b):
+        most, capped = (b < a).where(a, b), (a < 99).where(a, 99)
+        return most, most.eq(a), (b < a).where(a - b, b - a), (capped < 0).where(0, capped), a >> b
+
+    a, b = np.random.default_rng(0).integers(-(2**15), 2**15, (2, length)).astype(dtype)
+    target = replace(H100, cores=1, threads_per_core=256)
+    check(build, a, b, target=target)
+    ptx = ptx_of(trace(build, a, b), target)
+    assert not re.search(r"(max|min)\S*\.[su]16", ptx)
+    assemble(ptx, target, tmp_path)
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((1_000_003,), 0), ((100_003, 3), 0), ((5, 100_003), 1)])
 def test_the_error_of_a_sum_does_not_grow(shape, axis):
     tenths = np.full(shape, 0.1, np.float32)
