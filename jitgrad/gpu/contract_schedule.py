@@ -15,7 +15,6 @@ from jitgrad.ir.instructions import CHUNK_BYTES, DOT_DEPTH, GROUP
 from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import WARP
 from jitgrad.schedule.contraction import Contraction, main_load
-from jitgrad.schedule.legality import MAX_RUN
 from jitgrad.schedule.loops import Dots, Kind, Loop, Pipeline, Place, Schedule, Stage
 from jitgrad.schedule.matrices import (
     AMPERE,
@@ -31,7 +30,7 @@ from jitgrad.schedule.plan import Kernel
 from jitgrad.schedule.ranges import distance, estimate, extent_of, nodes_of, points, stride_of
 from jitgrad.tile.dots import DOTS
 from jitgrad.tile.feeds import SHORTEST_COPY
-from jitgrad.tile.pipelined import outgoing_length
+from jitgrad.tile.pipelined import longest_run, outgoing_length, total_type
 from jitgrad.tile.sheets import PADDING, WIDEST_PANEL
 
 SMALLEST_SIDE = 16
@@ -217,8 +216,8 @@ class PipelinePlanner:
         return next((Stage(value, Place.PROGRAM, axes[-1], width) for width in fitting), None)
 
     def _keeps_sums(self, tiling: Tiling) -> bool:
-        long = upper(extent_of(self.matrices.depth)) > MAX_RUN and self.contraction.fold.dtype.is_float
-        return tiling.shares > 1 or (long and (tiling.dots is Dots.THREAD or not self.matrices.is_rounded))
+        long = upper(extent_of(self.matrices.depth)) > longest_run(self.matrices, tiling.dots)
+        return tiling.shares > 1 or (long and self.contraction.fold.dtype.is_float)
 
     def _step_cycles(self, tiling: Tiling, paired: bool, turns: int) -> float:
         """What bounds a step: the units, shared memory, or the way from the second cache."""
@@ -246,7 +245,7 @@ class PipelinePlanner:
         slot = lines * depth + (
             PADDING * (max(height, depth) // 2 + max(width, depth) // 4) if dots is Dots.THREAD else 0
         )
-        sums = (width + PADDING) * tiling.shares * self.contraction.fold.dtype.itemsize * self._keeps_sums(tiling)
+        sums = (width + PADDING) * tiling.shares * total_type(self.matrices, dots).itemsize * self._keeps_sums(tiling)
         return slot * self.sources[0].itemsize, height * (2 * outgoing + sums) + ALIGNMENT_BYTES
 
     def _registers(self, tiling: Tiling) -> int:

@@ -32,11 +32,6 @@ class Matrices:
     columns: UOp
     depth: UOp
 
-    @property
-    def is_rounded(self) -> bool:
-        """Whether the sums end up in 16 bits, beside which the drift of one long run of them is small."""
-        return all(store.src[0].dtype in dtypes.HALVES for store in self.body.src)
-
     @staticmethod
     def of(body: UOp, order: Sequence[UOp], column: UOp) -> Matrices:
         """The axes of each role are fused in `order`, outermost first. `column` is one of the columns' axes."""

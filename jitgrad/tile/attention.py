@@ -1,20 +1,23 @@
 """A chain of contractions on a GPU. A block takes some rows, whose scores never leave its registers.
 
 copy the rows' operands to shared memory
-for each block of keys that a mask does not hide:
-    multiply out the scores, and compute the weights
-    for a softmax, raise each row's peak and scale down what has been summed
-    add the product of the weights and the values
+for each run of the blocks of keys that a mask does not hide:
+    for each block:
+        multiply out the scores, and compute the weights
+        for a softmax, raise each row's peak and scale down what has been summed
+        add the product of the weights and the values
+    add the sums to those of the earlier runs, if there are several
 run the epilogue
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.affine import (
     TRUE,
     ceil_div,
@@ -37,7 +40,7 @@ from jitgrad.schedule.ranges import extent_of, nodes_of, reindex
 from jitgrad.tile.accumulate import filled
 from jitgrad.tile.builder import Builder, State, expand, positions, reduce, select
 from jitgrad.tile.feeds import Corner, Feed, Ring
-from jitgrad.tile.pipelined import bound_batch, dot_for, feed_for, in_bands
+from jitgrad.tile.pipelined import MOST_RUNS, ROUNDED_RUN, bound_batch, dot_for, feed_for, in_bands
 from jitgrad.tile.scope import Scope
 from jitgrad.tile.sheets import Sheet
 from jitgrad.tile.threads import across
@@ -66,6 +69,11 @@ def _quick_exponential(node: UOp) -> UOp:
     The peak is subtracted before the change of base, so that a row's greatest weight is 1 however large its scores.
     """
     return UOp(Ops.EXP2_ESTIMATE, node.dtype, (node.src[0] * _LOG2_E,))
+
+
+def _finite(peak: UOp) -> UOp:
+    """What to subtract from a row's scores, which may all be hidden."""
+    return peak.eq(-math.inf).where(0, peak)
 
 
 class PipelinedChain:
@@ -155,13 +163,41 @@ class PipelinedChain:
         streams = [feed for feed in self.feeds.values() if chain.keys in (feed.along, feed.across)]
         once = [feed for feed in self.feeds.values() if feed not in streams]
         ring = Ring(streams, corner_of, self.pipeline.slots, int(self.scores.by_groups), once)
-        of_rows = [filled(op, dtypes.float32, (self.scores.shape[0], 1, 1)) for op in (Ops.MAX, Ops.ADD)]
-        state: State = (self.totals.zeros(dtypes.float32), *(of_rows if chain.softmax else ()))
-        for start, stop, masked in ((first, inner, True), (inner, outer, False), (outer, last, True)):
-            bounds = (0, max(upper(ceil_div(extent_of(chain.keys), self.step)) - 1, 0))
-            state = builder.loop(start - first, stop - first, partial(step, masked), state, bounds)
+        blocks = upper(ceil_div(extent_of(chain.keys), self.step))
+        length = ROUNDED_RUN // self.step if self.is_narrow else MOST_RUNS
+
+        def run(number: Index, state: State) -> State:
+            for start, stop, masked in ((first, inner, True), (inner, outer, False), (outer, last, True)):
+                start, stop = start - first, stop - first
+                if blocks > length:
+                    start, stop = maximum(start, number * length), minimum(stop, (number + 1) * length)
+                state = builder.loop(start, stop, partial(step, masked), state, (0, max(blocks - 1, 0)))
+            return (*self.totals.settled(state[:1]), *state[1:])
+
+        state = run(0, self._empty()) if blocks <= length else self._in_runs(run, ceil_div(last - first, length))
         ring.finish()
-        return (*self.totals.settled(state[:1]), *state[1:])
+        return state
+
+    def _empty(self, dtype: DType = dtypes.float32) -> State:
+        """The totals, and for a softmax each row's peak and mass."""
+        of_rows = [filled(op, dtype, (self.scores.shape[0], 1, 1)) for op in (Ops.MAX, Ops.ADD)]
+        return self.totals.zeros(dtype), *(of_rows if self.chain.softmax else ())
+
+    def _in_runs(self, run: Callable[[Index, State], State], count: Index) -> State:
+        """Each run of blocks sums from zero, so that the error does not grow with the keys."""
+        wide = dtypes.float32 if self.is_narrow else dtypes.float64
+
+        def add_run(number: Index, earlier: State) -> State:
+            total, *of_rows = (each.cast(wide) for each in run(number, self._empty()))
+            if not of_rows:
+                return (earlier[0] + total,)
+            peak = of_rows[0].maximum(earlier[1])
+            old, new = (UOp(Ops.EXP, wide, (each - _finite(peak),)) for each in (earlier[1], of_rows[0]))
+            return earlier[0].fma(old, total * new), peak, earlier[2].fma(old, of_rows[1] * new)
+
+        return tuple(
+            each.cast(dtypes.float32) for each in self.scores.builder.loop(0, count, add_run, self._empty(wide))
+        )
 
     def _of_rows(self) -> Scope:
         return self.corner.bind(self.corner.scope, self.chain.rows, self.scores.rows, self.height)
@@ -194,7 +230,7 @@ class PipelinedChain:
         valid, (raw, factor) = scope.valid([self.chain.keys]), _unscaled(softmax.scores)
         highest = reduce(Ops.MAX, select(valid, scope.value(raw), UOp.const(raw.dtype, -math.inf)), [0, 1])
         raised = peak.maximum(across(scope.builder, Ops.MAX, highest, self.scores.team) * factor)
-        scope.home(softmax.shift)[softmax.shift] = shift = raised.eq(-math.inf).where(0, raised)
+        scope.home(softmax.shift)[softmax.shift] = shift = _finite(raised)
         scale = UOp(Ops.EXP, peak.dtype, (peak - shift,))
         scale = _quick_exponential(scale) if self.is_narrow else scale
         terms = select(valid, scope.value(reindex(softmax.exponential, self.quick)), UOp.const(raw.dtype, 0))

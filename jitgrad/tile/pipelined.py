@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jitgrad.ir import Ops, UOp
+from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.affine import ceil_div, divide, maximum, minimum, node_of, nonnegative, upper
 from jitgrad.ir.instructions import Await, Commit, Publish, Queue, StoreBox
 from jitgrad.ir.payloads import Index
@@ -32,6 +32,23 @@ from jitgrad.tile.walk import Binding
 
 BAND = 8
 """Blocks that run together take this many rows of tiles, so that the second cache holds what they share."""
+MOST_RUNS = 64
+"""So many partial sums are added in float32, which drifts by about 1e-6. More need a float64 total."""
+ROUNDED_RUN = 1 << 15
+"""Tensor cores' sums that end up in 16 bits may run this long: they drift by a fraction of float16's rounding."""
+
+
+def longest_run(matrices: Matrices, dots: Dots) -> int:
+    """How many products are added in turn, before they join a total."""
+    is_rounded = all(store.src[0].dtype in dtypes.HALVES for store in matrices.body.src)
+    return ROUNDED_RUN if is_rounded and dots is not Dots.THREAD else MAX_RUN
+
+
+def total_type(matrices: Matrices, dots: Dots) -> DType:
+    """The dtype in which the runs are added up."""
+    dtype = matrices.contraction.fold.dtype
+    is_long = longest_run(matrices, dots) == MAX_RUN and upper(extent_of(matrices.depth)) > MOST_RUNS * MAX_RUN
+    return dtypes.float64 if is_long and dtype.is_float else dtype
 
 
 def in_bands(number: Index, down: Index, across: Index) -> tuple[Index, Index]:
@@ -193,14 +210,15 @@ class PipelinedContract:
     def _tile_in_runs(self, corner: Corner, first: Index, steps: Index) -> None:
         """Short runs keep a long sum accurate. The epilogue also adds up the shares that threads took of each step."""
         builder, dot, fold = self.builder, self.dot, self.matrices.contraction.fold
-        sheet = Sheet.new(builder, fold, Layout(dot.height, dot.width, 1), self.shares)
+        wide = total_type(self.matrices, self.pipeline.dots)
+        sheet = Sheet.new(builder, fold.cast(wide), Layout(dot.height, dot.width, 1), self.shares)
         place = sheet.slot(dot.share).index(dot.rows, dot.columns + positions(dot.lanes, 0))
-        length = MAX_RUN * self.shares // self.sizes[self.matrices.depth]
-        whole = (self.pipeline.dots is not Dots.THREAD and self.matrices.is_rounded) or upper(steps) <= length
+        length = longest_run(self.matrices, self.pipeline.dots) * self.shares // self.sizes[self.matrices.depth]
+        whole = upper(steps) <= length
 
         def run(number: Index, _: State) -> State:
             stop = steps if whole else minimum((number + 1) * length, steps)
-            sums = self._sums(first + number * length, first + stop)
+            sums = self._sums(first + number * length, first + stop).cast(wide)
             earlier = builder.load(sheet.memory, place, nonnegative(number - 1))
             builder.store(sheet.memory, place, sums if earlier.op is Ops.CONST else sums + earlier)
             return ()
@@ -209,5 +227,5 @@ class PipelinedContract:
         builder.barrier()
         spread = Spread.over(builder, sheet.layout, PADDING)
         parts = sheet.slot(positions(self.shares, 3)).index(spread.line, spread.place + spread.lanes)
-        sums = reduce(Ops.ADD, builder.load(sheet.memory, parts), [3])
+        sums = reduce(Ops.ADD, builder.load(sheet.memory, parts), [3]).cast(fold.dtype)
         self._epilogue(corner, sums, *spread).store(self.matrices.body.src)

@@ -1,5 +1,6 @@
 """Attention and its gradients on a GPU: right on each unit, and with no buffer of scores."""
 
+import numpy as np
 import pytest
 
 from jitgrad.autodiff import gradients
@@ -14,8 +15,10 @@ from jitgrad.ops.manipulation import matrix_transpose
 from jitgrad.ops.neural.activations import softmax
 from jitgrad.ops.neural.attention import scaled_dot_product_attention as attention
 from jitgrad.schedule.loops import Dots
-from tests.engine.running import job_for
+from jitgrad.tile import attention as tiles
+from tests.engine.running import job_for, trace
 from tests.gpu.products import assemble, check, function_of, pipelines, ptx_of, small
+from tests.gpu.sweeps import run
 
 UNITS = [
     ("sm_90a", dtypes.float32, Dots.THREAD),
@@ -90,6 +93,32 @@ def test_run_time_lengths(name, dtype, dots):
     shapes, given = [(2, size("n"), 32)] * 3, [(2, 141, 32)] * 3
     job = check(lambda *x: attention(*x, is_causal=True), shapes, dtype, small(name), None, {"n": 141}, given)
     assert_one_kernel(job, dots)
+
+
+@on_each_unit
+def test_keys_in_several_runs(name, dtype, dots, monkeypatch):
+    monkeypatch.setattr(tiles, "MOST_RUNS", 2)
+    monkeypatch.setattr(tiles, "ROUNDED_RUN", 128)
+
+    def band(query, key, value):
+        distance = nodes.diagonals((400, 330))
+        return attention(query, key, value, (distance <= 200) & (distance >= -30))
+
+    check(band, [(400, 32), (330, 32), (330, 32)], dtype, small(name))
+    check(with_gradients(is_causal=True), [(200, 32)] * 4, dtype, small(name))
+
+
+@pytest.mark.parametrize(
+    ("keys", "slope"), [(1 << 13, 0), *(pytest.param(1 << 22, slope, marks=pytest.mark.needs_card) for slope in (0, 1))]
+)
+def test_the_error_does_not_grow_with_the_keys(keys, slope):
+    scores = np.linspace(0, slope, keys, dtype=np.float32)
+    query, key = np.ones((16, 16), np.float32), np.outer(scores, np.eye(16, dtype=np.float32)[0])
+    value = 0.1 + key
+    job = job_for(trace(lambda *x: attention(*x, scale=1), query, key, value), TARGETS["sm_90a"])
+    assert_one_kernel(job, Dots.THREAD)
+    weights = np.exp(scores.astype(np.float64))
+    np.testing.assert_allclose(run(job, [query, key, value])[0][0], weights @ value / weights.sum(), rtol=2e-6)
 
 
 @on_each_unit

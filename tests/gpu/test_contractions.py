@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from jitgrad.engine.pipeline import plan_function
@@ -11,6 +12,7 @@ from jitgrad.gpu.contract_schedule import TILINGS, PipelinePlanner
 from jitgrad.gpu.targets import TARGETS
 from jitgrad.ir import dtypes
 from jitgrad.ir.affine import size
+from jitgrad.ir.interpreter.numbers import from_storage, rounded, to_storage
 from jitgrad.ops.elementwise import exp
 from jitgrad.ops.linalg import matmul
 from jitgrad.ops.manipulation import matrix_transpose
@@ -22,6 +24,7 @@ from jitgrad.schedule.loops import Copies, Dots
 from jitgrad.tile.feeds import Ring
 from tests.engine.running import job_for
 from tests.gpu.products import assemble, check, function_of, pipelines, ptx_of, small
+from tests.gpu.sweeps import run
 
 HOPPER = small("sm_90a")
 UNITS = [(Dots.THREAD, dtypes.float32), (Dots.WARP, dtypes.float16), (Dots.GROUP, dtypes.bfloat16)]
@@ -179,3 +182,12 @@ def test_a_long_sum_with_a_float32_result_runs_in_blocks(dots):
 
     job = check(build, [(70, 1000), (1000, 40)], dtypes.bfloat16, HOPPER, forced(dots))
     assert all(kernel.schedule.stage_of(kernel.folds[0]) for kernel in plan_function(job).kernels())
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(dtypes.float32, 5e-6), (dtypes.float16, 2**-11)], ids=str)
+@pytest.mark.parametrize("depth", [70_000, pytest.param(1 << 23, marks=pytest.mark.needs_card)])
+def test_the_error_does_not_grow_with_a_run_time_depth(dtype, tolerance, depth):
+    job = job_for(function_of(matmul, [(16, size("n")), (size("n"), 16)], dtype), HOPPER)
+    left, right = (rounded(np.full(shape, 0.06, np.float32), dtype) for shape in ((16, depth), (depth, 16)))
+    (found,) = run(job, [to_storage(left, dtype), to_storage(right, dtype)], {"n": depth})
+    np.testing.assert_allclose(from_storage(found, dtype), depth * float(left[0, 0]) ** 2, rtol=tolerance)
