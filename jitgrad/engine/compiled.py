@@ -13,7 +13,7 @@ from jitgrad.engine.blueprint import Blueprint, Check
 from jitgrad.engine.devices import CPU, device_named, running_target
 from jitgrad.engine.kernels import compile_kernels, helpers_for, statistics
 from jitgrad.engine.link import Linker, arguments_at
-from jitgrad.engine.pipeline import Job, plan_function
+from jitgrad.engine.pipeline import Job, plan_function, with_search_done
 from jitgrad.engine.runtime import loading_runtime
 from jitgrad.engine.selection import users_passes
 from jitgrad.engine.timing import Stopwatch
@@ -138,7 +138,7 @@ def _disk_key(job: Job, plan: Plan | None) -> bytes | None:
     if job.options.debug or store.folder_of(job.options) is None or users_passes(job.options, "tile", job.target):
         return None
     try:
-        return plain.encode((replace(job, options=replace(job.options, cache_dir="", passes=())), plan))
+        return plain.encode((replace(job, options=replace(job.options, cache_dir="", passes=()), winners=None), plan))
     except plain.NotPlainError:  # such as a user's composite, whose decomposition could depend on anything
         return None
 
@@ -163,14 +163,15 @@ def compile_function(
     An updated parameter overlaps no other argument. Every index check and loop runs before any update is written.
     """
     job = Job(function, target_for(options, running_target(device, options.target)), options, updates, constants)
-    plan = plan_function(job) if options.passes else None
+    plan = plan_function(job := with_search_done(job)) if options.passes else None
     key = _disk_key(job, plan)
     if key and (entry := store.read(key, options)):
         with suppress(DeviceError):  # a driver may refuse what a newer one has compiled
-            blueprint = Blueprint.from_bytes(entry, device_named(device))
+            winners, _, code = entry.partition(b"\n")  # the search's own cache may have lost or replaced them
+            blueprint = Blueprint.from_bytes(code, device_named(device))
             statistics.functions_loaded += 1
-            return Compiled(job, blueprint)
-    compiled = Compiled(job, plan=plan)
+            return Compiled(replace(job, winners=winners or None), blueprint)
+    compiled = Compiled(job := with_search_done(job), plan=plan)
     if key:
-        store.write(key, compiled.blueprint.to_bytes(), options)
+        store.write(key, (job.winners or b"") + b"\n" + compiled.blueprint.to_bytes(), options)
     return compiled

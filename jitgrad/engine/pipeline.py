@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from jitgrad.engine.devices import device_named
-from jitgrad.engine.search import Revise, Rig, Runner, search_function
+from jitgrad.engine.search import Outcome, Revise, Rig, Runner, search_function
 from jitgrad.engine.selection import each_kernel, selected, users_passes
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.payloads import Function
@@ -60,6 +60,8 @@ class Job:
     constants: frozenset[int] = frozenset()
     revise: Revise | None = None
     """A change to the schedules that the heuristics chose, in the function's plan and in each one inside it."""
+    winners: bytes | None = None
+    """What the search that the options ask for has found. With it, planning again gives the same plan."""
 
 
 @dataclass(frozen=True)
@@ -229,7 +231,7 @@ def _run_plan_passes(plan: Plan, job: Job) -> Plan:
 
 
 def _planned(job: Job) -> Plan:
-    job = _searched(job) if job.options.beam or job.options.grid else job
+    job = _revised(job, _search(job)) if job.options.beam or job.options.grid else job
     passes = selected(FUNCTION_PASSES, "graph", job.options, job.target)
     for step in users_passes(job.options, "graph", job.target):
         if step.priority >= DECOMPOSE.priority:  # what it builds may be composite too
@@ -237,17 +239,25 @@ def _planned(job: Job) -> Plan:
     return _run_plan_passes(passes.run(sink(job.function.results), job, bool(job.options.verify)), job)
 
 
-def _searched(job: Job) -> Job:
-    """The job with the schedules that a search finds, starting from those that it would have had."""
-    settled = replace(job, options=replace(job.options, beam=0, grid=()))
+def _revised(job: Job, revise: Revise) -> Job:
+    """The job without a search, and with one more change to its schedules."""
+    first, options = job.revise or (lambda plan, target: plan), replace(job.options, beam=0, grid=())
+    return replace(job, options=options, revise=lambda plan, target: revise(first(plan, target), target))
 
-    def then(revise: Revise) -> Job:
-        first = job.revise or (lambda plan, target: plan)
-        return replace(settled, revise=lambda plan, target: revise(first(plan, target), target))
 
+def _search(job: Job) -> Outcome:
+    """Starts from the schedules that the job would have had."""
     device = Runner(lambda kernel, target: _tiles(kernel, target, job.options), device_named(job.target.device))
-    rig = Rig(device, lambda plan, target: STAGING_PASSES.run(plan, replace(settled, target=target)))
-    return then(search_function(lambda revise: _planned(then(revise)), rig, job.options))
+    rig = Rig(device, lambda plan, target: STAGING_PASSES.run(plan, replace(job, target=target)))
+    return search_function(lambda revise: _planned(_revised(job, revise)), rig, job.options, job.winners)
+
+
+def with_search_done(job: Job) -> Job:
+    """The job with its `winners`, if it asks for a search and has none."""
+    if job.winners is not None or not (job.options.beam or job.options.grid):
+        return job
+    with phase("rewriting", "search"), tallying(job.options.passes):
+        return replace(job, winners=_search(job).entry)
 
 
 @phase("rewriting", "planning")

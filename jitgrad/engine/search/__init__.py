@@ -1,8 +1,8 @@
 """Search: faster schedules than the heuristics', found by timing candidates on the device."""
 
 from jitgrad.engine.search.device import Runner
-from jitgrad.engine.search.driver import search_function
+from jitgrad.engine.search.driver import Outcome, search_function
 from jitgrad.engine.search.task import Revise
 from jitgrad.engine.search.trials import Rig
 
-__all__ = ["Revise", "Rig", "Runner", "search_function"]
+__all__ = ["Outcome", "Revise", "Rig", "Runner", "search_function"]

@@ -16,7 +16,7 @@ from jitgrad.engine.search.space import Space
 from jitgrad.engine.search.strategies import MAX_BEAM, beam_search, grid_search, tree_search
 from jitgrad.engine.search.task import Revise, Task, Use, uses_in, with_winners
 from jitgrad.engine.search.trials import Bench, Rehearsal, Rig
-from jitgrad.engine.search.winners import recall, remember
+from jitgrad.engine.search.winners import entry_of, read_entry, recall, remember
 from jitgrad.ir.target import Target
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.plan import Plan
@@ -38,8 +38,20 @@ class _Found(NamedTuple):
     uses: list[Use]
 
 
-def search_function(plan: Callable[[Revise], object], rig: Rig, options: Options) -> Revise:
-    """The change to a function's schedules that makes it fastest.
+class Outcome(NamedTuple):
+    """The change to a function's schedules that a search has chosen. `entry` is the same as one line of JSON."""
+
+    winners: Winners
+    entry: bytes
+
+    def __call__(self, plan: Plan, target: Target) -> Plan:
+        return with_winners(self.winners, plan, target)
+
+
+def search_function(
+    plan: Callable[[Revise], object], rig: Rig, options: Options, entry: bytes | None = None
+) -> Outcome:
+    """The change to a function's schedules that makes it fastest, or the one that an earlier search's `entry` holds.
 
     `plan` plans the function. It passes each plan in it, those of loops and groups too, through what it is given,
     as soon as that plan's kernels have their schedules.
@@ -54,11 +66,11 @@ def search_function(plan: Callable[[Revise], object], rig: Rig, options: Options
     deadline = time.perf_counter() + options.search_seconds
     plan(collect)
     tasks = [use.task for each in plans for use in each.uses]
-    winners = recall(tasks, options) if tasks else {}
-    if winners is None:
+    winners = read_entry(tasks, entry) if tasks else {}
+    if winners is None and (winners := recall(tasks, options)) is None:
         winners = _Search(plans, rig, options, deadline).run()
         remember(tasks, winners, options)
-    return partial(with_winners, winners)
+    return Outcome(winners, entry_of(tasks, winners))
 
 
 class _Search:

@@ -22,19 +22,28 @@ _entries: dict[bytes, bytes] = {}
 def recall(tasks: Sequence[Task], options: Options) -> dict[Task, Schedule] | None:
     """The winners, if these tasks have been searched together under these options. A kept default is left out."""
     key = _key(tasks, options)
-    if (entry := _entries.get(key) or store.read(key, options)) is not None:
+    return read_entry(tasks, _entries.get(key) or store.read(key, options))
+
+
+def remember(tasks: Sequence[Task], winners: Mapping[Task, Schedule], options: Options) -> None:
+    if len(_entries) >= REMEMBERED:
+        _entries.clear()
+    key, entry = _key(tasks, options), entry_of(tasks, winners)
+    _entries[key] = entry
+    store.write(key, entry, options)
+
+
+def entry_of(tasks: Sequence[Task], winners: Mapping[Task, Schedule]) -> bytes:
+    return json.dumps([_encoded(task, winners[task]) if task in winners else None for task in tasks]).encode()
+
+
+def read_entry(tasks: Sequence[Task], entry: bytes | None) -> dict[Task, Schedule] | None:
+    """None if there is no entry, or if it is not for these tasks."""
+    if entry is not None:
         with suppress(ValueError, TypeError, IndexError):
             pairs = zip(tasks, json.loads(entry), strict=True)
             return {task: _decoded(task, fields) for task, fields in pairs if fields}
     return None
-
-
-def remember(tasks: Sequence[Task], winners: Mapping[Task, Schedule], options: Options) -> None:
-    key, fields = _key(tasks, options), [_encoded(task, winners[task]) if task in winners else None for task in tasks]
-    if len(_entries) >= REMEMBERED:
-        _entries.clear()
-    entry = _entries[key] = json.dumps(fields).encode()
-    store.write(key, entry, options)
 
 
 def _key(tasks: Sequence[Task], options: Options) -> bytes:
