@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,8 +24,10 @@ from jitgrad.tensor.operations import Bundle, apply, cast, placeholder
 from jitgrad.tensor.placement import CPU, free_device
 from jitgrad.tensor.scalars import concrete, pin
 from jitgrad.tensor.terms import Term
-from jitgrad.tensor.trees import leaves, with_leaves
+from jitgrad.tensor.trees import dict_keys, leaves, with_leaves
 from jitgrad.tensor.turns import pass_turn, turn
+
+_SHOWN_KEYS = 8  # about a line of an error
 
 
 def rank() -> int:
@@ -46,7 +49,7 @@ def all_reduce(x: Any, op: str = "sum") -> Any:
     terms, scope = _reducible("all_reduce", x, op), current_mode().scope
     passes = {scope.gradients.get(term, 0) for term in terms} if scope else set()
     backward = passes.pop() if len(passes) == 1 else 0
-    request = Request("all_reduce", world_size(), f"all_reduce(op={op!r})", op, backward=backward)
+    request = Request("all_reduce", world_size(), _label(f"all_reduce(op={op!r})", x), op, backward=backward)
     return _tensors(x, communicate(request, terms))
 
 
@@ -54,14 +57,14 @@ def all_gather(x: Any, axis: int = 0) -> Any:
     """Every rank's `x`, joined along `axis` in the order of the ranks. Values without axes make a vector."""
     terms, axis = _terms("all_gather", x), pin(axis)
     axes = [as_axis("all_gather", axis, max(len(term.shape), 1)) for term in terms]
-    stacks = communicate(Request("all_gather", world_size(), "all_gather"), terms)
+    stacks = communicate(Request("all_gather", world_size(), _label("all_gather", x)), terms)
     return _tensors(x, [apply(_joined, stack, each) for stack, each in zip(stacks, axes, strict=True)])
 
 
 def reduce_scatter(x: Any, op: str = "sum", axis: int = 0) -> Any:
     """This rank's part of `all_reduce(x, op)`, which is cut along `axis` into an equal part for each rank."""
     stacks = [apply(_cut, term, pin(axis), world_size()) for term in _reducible("reduce_scatter", x, op)]
-    request = Request("all_to_all", world_size(), f"reduce_scatter(op={op!r}, axis={pin(axis)})")
+    request = Request("all_to_all", world_size(), _label(f"reduce_scatter(op={op!r}, axis={pin(axis)})", x))
     return _tensors(x, [apply(reduced, stack, op) for stack in communicate(request, stacks)])
 
 
@@ -69,7 +72,8 @@ def broadcast(x: Any, root: int = 0) -> Any:
     """The `x` of rank `root`. The others give tensors of the same shapes and dtypes, whose values do not matter."""
     if not 0 <= (root := operator.index(pin(root))) < world_size():
         raise ValueError(f"broadcast: root must be a rank from 0 to {world_size() - 1}, not {root}")
-    request = Request("broadcast", world_size(), f"broadcast(root={root})", root=root, is_root=root == rank())
+    label = _label(f"broadcast(root={root})", x)
+    request = Request("broadcast", world_size(), label, root=root, is_root=root == rank())
     return _tensors(x, communicate(request, _terms("broadcast", x)))
 
 
@@ -89,6 +93,14 @@ def communicate(request: Request, values: Sequence[Term]) -> list[Term]:
     following, *results = bundle.terms(operands)
     pass_turn(following, results)
     return results
+
+
+def _label(call: str, tree: Any) -> str:
+    """The ranks compare labels. Tensors are paired by place, so dicts with their keys in another order must differ."""
+    if not (keys := [key for key in dict_keys(tree) if isinstance(key, str | int)]):
+        return call
+    checksum = f" and more, of checksum {zlib.crc32(repr(keys).encode()):08x}" * (len(keys) > _SHOWN_KEYS)
+    return f"{call} with the keys {keys[:_SHOWN_KEYS]}{checksum}"
 
 
 def _alone(x: UOp, stacked: bool) -> UOp:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from jitgrad import files
-from jitgrad.distributed.collectives import barrier, broadcast, communicate, rank, world_size
-from jitgrad.errors import TracingError
+from jitgrad.distributed.collectives import broadcast, communicate, rank, world_size
+from jitgrad.errors import DistributedError, TracingError
 from jitgrad.nn import Module
 from jitgrad.ops.collectives import Request
 from jitgrad.tensor import Tensor, generator, no_grad
@@ -57,7 +57,19 @@ def average_gradients(parameters: Module | Tensor | Iterable[Tensor]) -> None:
 
 
 def save(path: str | os.PathLike[str], tensors: Mapping[Any, Any], metadata: Mapping[str, str] | None = None) -> None:
-    """`jitgrad.save` on rank 0 alone. Every rank calls it, and goes on once the file is whole."""
-    if rank() == 0:
-        files.save(path, tensors, metadata)
-    barrier()
+    """`jitgrad.save` on rank 0 alone. Every rank calls it, and goes on once the file is whole, or else raises."""
+    if current_mode().scope is not None:
+        raise TracingError("save: cannot be called inside a traced function")
+    try:
+        if rank() == 0:
+            files.save(path, tensors, metadata)
+    except Exception:
+        _from_first_rank(saved=False)
+        raise
+    if not _from_first_rank(saved=True):
+        raise DistributedError(f"save: rank 0 could not write {path}, and has raised an error that says why")
+
+
+def _from_first_rank(saved: bool) -> bool:
+    (outcomes,) = communicate(Request("all_gather", world_size(), "save"), [term_of(saved, device="cpu")])
+    return bool(wrap(outcomes, None).numpy()[0])

@@ -52,6 +52,16 @@ def leaves(tree: Any, like: Any = ...) -> list[Any]:
     return [leaf for key in model for leaf in leaves(children[key], ... if like is ... else model[key])]
 
 
+def dict_keys(tree: Any) -> list[Any]:
+    """The keys of all its dicts, outer ones first."""
+    keys, pending = [], [tree]
+    for each in pending:
+        children = _children(each) or {}
+        keys += list(children) if isinstance(each, dict) else []
+        pending += children.values()
+    return keys
+
+
 def spread(top: Any, tree: Any) -> list[Any]:
     """For each leaf of `tree`, the leaf or None above it in `top`, a tree that may stop short."""
     given, children = None if top is None else _children(top), _children(tree)

@@ -201,6 +201,7 @@ def disagreements():
         r"rank 1 is at broadcast\(root=1\)": lambda: dist.broadcast(x, int(odd)),
         r"no gradient for parameters \[1\]": lambda: dist.average_gradients([weight, bias]),
         r"rank 1 is at the gradient of all_reduce": lambda: jg.grad(order_of_gradients)(x),
+        r"rank 1 is at .* keys \['b', 'a'\]": lambda: dist.all_reduce(dict.fromkeys("ba" if odd else "ab", x)),
     }
     for message, action in cases.items():
         with pytest.raises(dist.DistributedError, match=message):
@@ -266,6 +267,8 @@ def state_and_streams():
     assert len(np.unique(draws, axis=0)) == SIZE
     assert_array_equal(draws[0], alone)
     path = Path(sys.argv[2]) / "saved"
+    with pytest.raises(dist.DistributedError if RANK else FileNotFoundError, match="no folder"):
+        dist.save(path.parent / "no folder" / "saved", {})
     dist.save(path, {"rank": RANK, "random": jg.random.get_state()})
     following, saved = Tensor.rand(4).numpy(), jg.load(path)
     jg.random.set_state(saved["random"])
