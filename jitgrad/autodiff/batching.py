@@ -31,6 +31,7 @@ from jitgrad.ops.control import (
     repeat,
 )
 from jitgrad.ops.custom import Custom
+from jitgrad.ops.manipulation import swapaxes
 from jitgrad.ops.neural.convolution import Convolution, TransposedConvolution
 from jitgrad.ops.ordering import Order
 from jitgrad.rewrite import graph_rewrite
@@ -188,21 +189,17 @@ def _steady(body: Function, like: Sequence[UOp], carried: int, size: Index) -> t
             like[number] = batched(like[number], body.params[number], size)
 
 
-def _swapped(x: UOp) -> UOp:
-    return nodes.permute(x, (1, 0, *range(2, len(x.shape))))
-
-
 def _scan(node: UOp, sources: list[UOp], size: Index) -> UOp:
     scan, like, sources = node.arg, list(sources), list(sources)
     for number, (value, old, param) in enumerate(zip(like, node.src, scan.function.params, strict=True)):
         if is_stacked(old, param):
-            sources[number] = _swapped(value) if is_stacked(value, old) else value
+            sources[number] = swapaxes(value, 0, 1) if is_stacked(value, old) else value
             like[number] = nodes.full(sources[number].shape[1:], 0, value.dtype)
     body, like = _steady(scan.function, like, scan.carried, size)
     results = call(replace(scan, function=body), like[: scan.carried] + sources[scan.carried :])
     for number in range(scan.carried, len(results)):
         if is_stacked(body.results[number], scan.function.results[number]):
-            results[number] = _swapped(results[number])
+            results[number] = swapaxes(results[number], 0, 1)
     return sink(results)
 
 

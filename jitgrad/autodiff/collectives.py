@@ -11,6 +11,7 @@ from jitgrad.ir.uop import sink
 from jitgrad.ops import nodes
 from jitgrad.ops.collectives import Kind, Request, collective, reduced
 from jitgrad.ops.control import call, is_stacked, zeros
+from jitgrad.ops.manipulation import swapaxes
 
 
 def collective_gradient(node: UOp, seeds: Mapping[int, UOp], wanted: Sequence[int], pullback: object) -> list[UOp]:
@@ -51,9 +52,7 @@ def batch_collective(node: UOp, sources: list[UOp], size: Index) -> UOp:
 
     def swapped(values: Sequence[UOp], *kinds: Kind) -> list[UOp]:
         pairs = zip(values, batched, strict=True)
-        return [
-            nodes.permute(x, (1, 0, *range(2, len(x.shape)))) if b and request.kind in kinds else x for x, b in pairs
-        ]
+        return [swapaxes(x, 0, 1) if stacked and request.kind in kinds else x for x, stacked in pairs]
 
     turn, *results = collective(request, sources[0], swapped(sources[1:], "all_to_all"))
     return sink([turn, *swapped(results, "all_to_all", "all_gather")])

@@ -7,20 +7,16 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.ops import nodes
+from jitgrad.ops.control import zeros
 from jitgrad.ops.elementwise import copysign, cos, cosh, exp, hypot, log, rsqrt, sign, sin, sinh
 from jitgrad.rewrite import PatternMatcher, UPat
 
 Gradients: TypeAlias = tuple[UOp | None, ...]
 
 
-def _zeros(ctx: UOp) -> UOp:
-    return nodes.full(ctx.shape, 0, ctx.dtype)
-
-
 # Given the gradient, the operand and the result. `(1 - x) * (1 + x)` keeps the digits that `1 - x * x` loses near 1.
 _UNARY: dict[Ops, Callable[[UOp, UOp, UOp], UOp]] = {
-    **dict.fromkeys((Ops.FLOOR, Ops.CEIL, Ops.TRUNC, Ops.ROUND), lambda g, x, y: _zeros(g)),
+    **dict.fromkeys((Ops.FLOOR, Ops.CEIL, Ops.TRUNC, Ops.ROUND), lambda g, x, y: zeros(g)),
     Ops.CAST: lambda g, x, y: g.cast(x.dtype),
     Ops.NEG: lambda g, x, y: -g,
     Ops.ABS: lambda g, x, y: g * sign(x),
@@ -61,7 +57,7 @@ def _power(ctx: UOp, y: UOp) -> Gradients:
     """Where the result is constant although the formula is zero times infinity, the gradient is zero."""
     base, exponent = y.src
     if exponent.op is Ops.CONST:
-        return ctx * (base ** (exponent.arg - 1) * exponent) if exponent.arg else _zeros(ctx), None
+        return ctx * (base ** (exponent.arg - 1) * exponent) if exponent.arg else zeros(ctx), None
     of_base = exponent.eq(0).where(0, ctx * (base ** (exponent - 1) * exponent))
     return of_base, (base.eq(0) & (exponent >= 0)).where(0, ctx * (y * log(base)))
 
@@ -83,11 +79,11 @@ elementwise_rules = PatternMatcher(
         (UPat(Ops.SUB), lambda ctx: (ctx, -ctx), "subtract"),
         (UPat(Ops.MUL, src=(_a, _b)), lambda ctx, a, b: (ctx * b, ctx * a), "multiply"),
         (UPat(Ops.DIV, src=(UPat(), _b), name="y"), lambda ctx, b, y: (ctx / b, -(ctx * (y / b))), "divide"),
-        (UPat(Ops.FLOORDIV), lambda ctx: (_zeros(ctx), _zeros(ctx)), "floor_divide"),
+        (UPat(Ops.FLOORDIV), lambda ctx: (zeros(ctx), zeros(ctx)), "floor_divide"),
         (UPat(Ops.MOD, src=(_a, _b)), lambda ctx, a, b: (ctx, -(ctx * (a // b))), "remainder"),
         (UPat(Ops.MAX, src=(_a, _b)), _maximum),
         (UPat(Ops.MIN, src=(_a, _b)), lambda ctx, a, b: _maximum(ctx, b, a), "minimum"),
-        (UPat(Ops.COPYSIGN, src=(_a, _b)), lambda ctx, a, b: (ctx * sign(a) * copysign(1, b), _zeros(ctx)), "copysign"),
+        (UPat(Ops.COPYSIGN, src=(_a, _b)), lambda ctx, a, b: (ctx * sign(a) * copysign(1, b), zeros(ctx)), "copysign"),
         (UPat(Ops.POW, name="y"), _power),
         (UPat(Ops.HYPOT, src=(_a, _b), name="y"), lambda ctx, a, b, y: (ctx * (a / y), ctx * (b / y)), "hypot"),
         (UPat(Ops.ATAN2, src=(_a, _b)), _atan2),

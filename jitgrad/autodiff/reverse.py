@@ -23,11 +23,6 @@ def _is_tracked(node: UOp) -> bool:
     return node.tracked
 
 
-def leaves_of(outputs: Sequence[UOp]) -> list[UOp]:
-    """The LEAF nodes that the outputs' gradients can reach."""
-    return [node for node in toposort(outputs, _is_tracked) if node.op is Ops.LEAF]
-
-
 def gradients(outputs: Sequence[UOp], seeds: Sequence[UOp], wrt: Sequence[UOp]) -> list[UOp | None]:
     """For each LEAF in `wrt`, the gradient of the sum of all `outputs * seeds`, or None where none reaches it."""
     walk = _Walk(wrt, max((node.serial for node in (*outputs, *seeds)), default=0))

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitgrad import files
+from jitgrad.engine.atomic import replacing
 from jitgrad.explore.tables import format_table, printable
-from jitgrad.files.atomic import replacing
 from jitgrad.tensor import Tensor
 
 if TYPE_CHECKING:

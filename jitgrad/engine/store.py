@@ -18,6 +18,7 @@ from hashlib import sha256
 
 import numpy as np
 
+from jitgrad.engine.atomic import through_draft
 from jitgrad.llvm.loader import LLVMLITE_VERSION, host_processor
 from jitgrad.settings import Options, current_options
 
@@ -58,15 +59,8 @@ def write(key: bytes, data: bytes, options: Options | None = None) -> None:
     with suppress(OSError), _opened(options, create=True) as folder:
         name, draft = _name_for(key), f"{os.urandom(32).hex()}.partial"
         _make_room(folder, _blocks(_CHECKSUM_BYTES + len(data)))
-        try:
-            # No fsync: what a crash cuts short fails its checksum.
-            with open(draft, "xb", opener=partial(_open_in, folder)) as file:
-                file.write(_checksum(name, data) + data)
-            os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
-        except BaseException:
-            with suppress(OSError):
-                os.unlink(draft, dir_fd=folder)
-            raise
+        with through_draft(name, draft, 0o600, folder) as file:  # no fsync: what a crash cuts short fails its checksum
+            file.write(_checksum(name, data) + data)
 
 
 def folder_of(options: Options) -> str | None:

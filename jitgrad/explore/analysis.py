@@ -9,11 +9,13 @@ from functools import cached_property
 from typing import Any, Literal
 
 from jitgrad.engine.timing import step_name
-from jitgrad.explore.inspection import Lowering, reason_for
+from jitgrad.explore.listing import reason_for
+from jitgrad.explore.lowering import Lowering
 from jitgrad.explore.roofline import Level, Precision, Roofline, nominal_roofline
 from jitgrad.explore.tables import format_lines, format_table, scaled
 from jitgrad.ir import dtypes
 from jitgrad.ir.uop import Origin
+from jitgrad.ops.arguments import require_function
 from jitgrad.schedule.census import census, kernels_of, working_steps
 from jitgrad.schedule.loops import Dots
 from jitgrad.schedule.plan import Step
@@ -65,9 +67,8 @@ class KernelCost:
     def bound(self) -> Literal["compute", "memory", "latency"]:
         """What is likely to take longest: "compute", "memory", or for very little work "latency"."""
         peaks, moving = self.roofline.peaks, self.bytes / self.level.bandwidth
-        computing = (
-            self.flops / peaks[self.precision] + 2 * self.other_operations / peaks["float32"]
-        )  # as multiply-adds
+        others = 2 * self.other_operations / peaks["float32"]  # each takes the time of a multiply-add
+        computing = self.flops / peaks[self.precision] + others
         if max(computing, moving) < self.roofline.latency:
             return "latency"
         return "compute" if computing > moving else "memory"
@@ -106,6 +107,7 @@ def analyze(f: Callable[..., Any], /, *args: Any, target: str | None = None, **k
 
     Nothing is run, and no tensor changes. `target` is as for `inspect_ir`, and its hardware need not be here.
     """
+    require_function("analyze", f)
     return analysis_of(Lowering(f, args, kwargs, target))
 
 

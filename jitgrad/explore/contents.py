@@ -11,9 +11,10 @@ from typing import Any
 from jitgrad.explore.analysis import KernelCost, analysis_of, costs_of
 from jitgrad.explore.graphs import Graph
 from jitgrad.explore.history import Firing, Stage, change_of, changed_nodes
-from jitgrad.explore.inspection import Lowering, format_step
-from jitgrad.explore.labels import COLOURS, code_of, family_of, place_of, shortened, title_of
-from jitgrad.explore.tables import scaled
+from jitgrad.explore.labels import COLOURS, code_of, family_of, place_of, title_of
+from jitgrad.explore.listing import format_step
+from jitgrad.explore.lowering import Lowering
+from jitgrad.explore.tables import scaled, shortened
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.payloads import Function
 from jitgrad.ir.printer import format_graph, format_payload, format_tiles, format_type

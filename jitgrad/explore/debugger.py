@@ -9,11 +9,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from jitgrad.explore.inspection import Lowering
+from jitgrad.explore.lowering import Lowering
 from jitgrad.explore.stepping import GraphRun, PlanRun, Stop
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.interpreter.numbers import Array
 from jitgrad.ir.opcodes import GRAPH_OPS, SCHEDULE_OPS, TILE_OPS
+from jitgrad.ops.arguments import require_function
 from jitgrad.rewrite import UPat
 
 Selector: TypeAlias = str | Ops | UOp | UPat | None
@@ -127,8 +128,7 @@ def debug(
     """
     if level not in _OPERATIONS:
         raise ValueError(f"debug: unknown level {level!r}; the levels are {', '.join(_OPERATIONS)}")
-    if not callable(function):
-        raise TypeError(f"debug: expected a function, got {type(function).__name__}")
+    require_function("debug", function)
     if level == "graph":
         return Debugger(GraphRun(function, args, kwargs), level)
     return Debugger(PlanRun(Lowering(function, args, kwargs, target), level == "tile"), level)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
-from jitgrad.explore.labels import COLOURS, family_of, place_of, shortened, title_of
-from jitgrad.explore.tables import printable
+from jitgrad.explore.labels import COLOURS, family_of, place_of, title_of
+from jitgrad.explore.tables import printable, shortened
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.printer import format_payload, format_type
 

@@ -12,7 +12,8 @@ from typing import Any
 
 from jitgrad.explore.dot import format_dot
 from jitgrad.explore.inputs import inputs_of, sizes_of
-from jitgrad.explore.labels import INPUTS, is_operation, shortened
+from jitgrad.explore.labels import INPUTS, is_operation
+from jitgrad.explore.tables import shortened
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import evaluate
 from jitgrad.ir.opcodes import MOVEMENT

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
@@ -12,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.ir import UOp
+from jitgrad.ir import DType, UOp
 from jitgrad.ir.interpreter.numbers import Array
 from jitgrad.tensor import generator
 from jitgrad.tensor.capture import access as ways
 from jitgrad.tensor.capture.entry import Draft
 from jitgrad.tensor.capture.state import Found, Holder, is_atom
 from jitgrad.tensor.capture.trace import Trace
+from jitgrad.tensor.capture.usage import positional_names
 from jitgrad.tensor.eager import buffers_of
 from jitgrad.tensor.scalars import concrete
 from jitgrad.tensor.terms import Term
@@ -43,7 +43,7 @@ def inputs_of(draft: Draft) -> dict[UOp, Input]:
         trace.counter: Input("random counter", partial(np.array, counter, np.uint64)),
     }
     for (holder, key), term in trace.arrays.items():
-        known[term] = Input(paths.of_slot(holder, key), partial(np.array, holder.before[key], term.kind.dtype.storage))
+        known[term] = Input(paths.of_slot(holder, key), partial(_array_value, holder.before[key], term.kind.dtype))
     for feed, term, _ in trace.ledger.feeds.values():
         known[term] = _number(concrete(feed))
     for term, view in draft.views.items():
@@ -65,6 +65,10 @@ def _value_of(term: Term) -> Array:
     return buffers_of(term)[0].view().copy()
 
 
+def _array_value(array: Array, dtype: DType) -> Array:
+    return np.array(array, array.dtype.newbyteorder("="), order="C").view(dtype.storage)
+
+
 def _number(packed: Any) -> Input:
     return Input("a number", partial(np.array, packed))
 
@@ -74,11 +78,8 @@ class _Paths:
 
     def __init__(self, trace: Trace) -> None:
         self.args, self.kwargs = (trace.state.found[id(each)] for each in trace.state.call.value)
-        self.positional: list[str] = []
-        with suppress(ValueError):  # a builtin may have no signature
-            function = trace.state.function.value
-            parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-            self.positional += [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        function = trace.state.function.value
+        self.positional = positional_names(getattr(function, "forward", function))
         self.by_id: dict[int, str] = {}
         # Twice, since an object that is a key, as a parameter is in an optimizer's state, gets its own name later.
         for number, found in [*trace.state.found.items()] * 2:

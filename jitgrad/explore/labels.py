@@ -6,14 +6,13 @@ import linecache
 import os
 from collections.abc import Mapping
 
+from jitgrad.explore.tables import shortened
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.opcodes import ELEMENTWISE, MOVEMENT
 from jitgrad.ir.printer import operation_name
 from jitgrad.ir.uop import GradientOrigin, LabelledOrigin, Origin
 
 INPUTS = frozenset({Ops.PARAM, Ops.BUFFER})
-
-_LONGEST_TEXT = 200  # characters: more than anybody reads of a label
 
 _FAMILIES = {
     **dict.fromkeys((*INPUTS, Ops.CONST, Ops.SIZE, Ops.MEMORY, Ops.RANGE, Ops.VARIABLE), "input"),
@@ -39,10 +38,6 @@ def family_of(node: UOp) -> str:
 
 def is_operation(node: UOp) -> bool:
     return bool(node.src) or node.op is Ops.IOTA
-
-
-def shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
 
 
 def title_of(node: UOp, names: Mapping[UOp, str]) -> str:

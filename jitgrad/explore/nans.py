@@ -14,6 +14,7 @@ from jitgrad.ir import Ops
 from jitgrad.ir.interpreter.numbers import Array
 from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.ir.uop import GradientOrigin
+from jitgrad.ops.arguments import require_function
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,8 +57,7 @@ def find_nan(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> NanS
     That may also be an input. If no NaN gets so far it is the first of any, and None if there is none. The call runs
     in the interpreter, and no tensor changes.
     """
-    if not callable(function):
-        raise TypeError(f"find_nan: expected a function, got {type(function).__name__}")
+    require_function("find_nan", function)
     run, lineage = GraphRun(function, args, kwargs), _Lineage()
     for node, each in run.inputs.items():
         lineage.note(Stop(node, each.name, {}, run.values[node], ()))

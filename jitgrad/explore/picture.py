@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jitgrad.explore.analysis import KernelCost
 from jitgrad.explore.roofline import Roofline
-from jitgrad.explore.tables import cut, format_lines, printable, scaled
+from jitgrad.explore.tables import WIDEST_CELL, format_lines, printable, scaled, shortened
 
 _WIDTH, _HEIGHT = 900, 520
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 600, 50, 465
@@ -120,7 +120,7 @@ def _entry(number: int, point: Point) -> Iterator[str]:
     lines = point.kernel.name, format_lines(point.kernel.lines), _summary(point)
     for place, line in enumerate(lines):
         style = 'font-size="11"' + ' fill="#555"' * bool(place)
-        yield _text(_RIGHT + 40, down + 12 * place, cut(line), style)
+        yield _text(_RIGHT + 40, down + 12 * place, shortened(line, WIDEST_CELL), style)
 
 
 def _summary(point: Point) -> str:

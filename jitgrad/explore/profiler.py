@@ -11,32 +11,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import starmap
 from typing import Any
 
 import numpy as np
 
-from jitgrad.engine import Compiled
-from jitgrad.engine.devices import device_named
+from jitgrad.engine.atomic import replacing
 from jitgrad.engine.pipeline import Job, plan_function
 from jitgrad.engine.timing import Run, Stopwatch
 from jitgrad.explore.analysis import KernelCost, costs_of
-from jitgrad.explore.inspection import Lowering
 from jitgrad.explore.picture import Point, draw_rooflines
 from jitgrad.explore.roofline import Roofline, roofline_here
 from jitgrad.explore.tables import format_lines, format_table, scaled
-from jitgrad.files.atomic import replacing
-from jitgrad.ir import dtypes
 from jitgrad.rewrite import Observer, PassRun, observing
 from jitgrad.runtime.device import Residency
 from jitgrad.runtime.program import Launch
 from jitgrad.runtime.recording import Span, recording
-from jitgrad.schedule.census import working_steps
-from jitgrad.schedule.plan import HostCall, Plan, Step
+from jitgrad.schedule.plan import Plan, Step
 from jitgrad.tensor.lifting import forget_shortcuts
 
 PHASES = ("tracing", "rewriting", "LLVM", "loading", "running", "other")
-_REHEARSALS = 5  # the first warms the caches, and the median of the rest ignores a disturbed one
 
 _Key = tuple[int, bool]
 """A compiled function, whatever sizes it is bound to, or the preparation of its weights."""
@@ -241,29 +234,3 @@ def _format_kernels(kernels: Sequence[KernelTime], limit: int | None) -> str:
     if rest := slowest[len(rows) :]:
         rows.append(row(f"{len(rest)} more", "", rest))
     return format_table(heads, [*rows, row("all", "", kernels)], ("kernel", "source", "bound"))
-
-
-def rehearse(lowering: Lowering) -> list[float] | None:
-    """The seconds of each kernel of `analysis_of`, on copies of the inputs.
-
-    None if the target does not run here, or if other ranks would have to take part.
-    """
-    job, device = lowering.job, device_named(lowering.job.target.device)
-    if not device.runs(job.target) or any(isinstance(s, HostCall) for s in working_steps(lowering.plan.steps)):
-        return None
-    executable = Compiled(job, plan=lowering.plan).bind(lowering.sizes)
-    values = [(each.read(), param.dtype) for param, each in lowering.inputs.items()]
-    inputs = list(starmap(device.storage.from_numpy, values))
-    others = list(starmap(device.storage, executable.outputs))
-    addresses = [buffer.address for buffer in inputs + others]
-    if executable.prepare:
-        others.append(device.storage(dtypes.uint8, (executable.prepared_bytes,)))
-        executable.prepare(*addresses[: len(inputs)], others[-1].address)
-        addresses.append(others[-1].address)
-    with recording() as log:
-        for _ in range(_REHEARSALS):
-            executable.call(*addresses)
-            for _, param in job.updates:
-                inputs[param].write(values[param][0])
-    times = [span.result.seconds for span in log if span.result and span.result.stopwatch.job is job]
-    return list(map(float, np.median(times[1:], axis=0)))

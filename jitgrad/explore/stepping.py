@@ -13,8 +13,8 @@ import numpy as np
 
 from jitgrad.engine.pipeline import build_tiles
 from jitgrad.explore.inputs import inputs_of, sizes_of
-from jitgrad.explore.inspection import Lowering
 from jitgrad.explore.labels import code_of, place_of
+from jitgrad.explore.lowering import Lowering
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.interpreter.arrays import Computed, concrete, extent_of
 from jitgrad.ir.interpreter.graph import step_graph

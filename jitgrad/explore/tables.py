@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from jitgrad.ir.uop import Origin
 
 _PREFIXES = {-3: "n", -2: "u", -1: "m", 0: "", 1: "k", 2: "M", 3: "G", 4: "T", 5: "P"}
-_WIDEST_TEXT = 40
+WIDEST_CELL = 40
+_LONGEST_LABEL = 200  # characters: more than anybody reads
 
 
 def scaled(number: float, unit: str = "") -> str:
@@ -34,12 +35,12 @@ def printable(text: str) -> str:
 
 def format_table(heads: Sequence[str], rows: Iterable[Sequence[str]], words: Sequence[str]) -> str:
     """The columns called `words` are aligned on the left and cut short, and the others on the right."""
-    cells = [[cut(cell) for cell in row] for row in (heads, *rows)]
+    cells = [[shortened(cell, WIDEST_CELL) for cell in row] for row in (heads, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     aligns = [str.ljust if head in words else str.rjust for head in heads]
     lines = ("  ".join(align(cell, n) for align, cell, n in zip(aligns, row, widths, strict=True)) for row in cells)
     return "\n".join(map(str.rstrip, lines))
 
 
-def cut(text: str) -> str:
-    return text if len(text) <= _WIDEST_TEXT else text[: _WIDEST_TEXT - 3] + "..."
+def shortened(text: str, most: int = _LONGEST_LABEL) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."

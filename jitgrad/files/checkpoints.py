@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jitgrad.cpu.memory import Mapped
-from jitgrad.files.atomic import replacing
+from jitgrad.engine.atomic import replacing
 from jitgrad.files.header import Entry, Header, read_header
 from jitgrad.files.nesting import OUTLINE, flatten, nest
 from jitgrad.ir import dtypes
@@ -22,6 +22,9 @@ from jitgrad.tensor.handle import wrap
 from jitgrad.tensor.mode import current_mode
 from jitgrad.tensor.placement import default_device, usable
 from jitgrad.tensor.terms import stored
+
+LEAST_MAPPED_BYTES = 4 << 20
+"""A mapping holds a file descriptor, of which a process often has only 1,024. A smaller file is read in about 1 ms."""
 
 
 def save(path: str | os.PathLike[str], tensors: Mapping[Any, Any], metadata: Mapping[str, str] | None = None) -> None:
@@ -47,11 +50,12 @@ def save(path: str | os.PathLike[str], tensors: Mapping[Any, Any], metadata: Map
 def load(path: str | os.PathLike[str], device: str | None = None) -> dict[Any, Any]:
     """What `save` was given, or the tensors of any safetensors file by name.
 
-    On the CPU the tensors are views of the mapped file, which is read as they are used and never written.
+    On the CPU the tensors are views of the file, which is never written. From 4 MiB up it is mapped, and read as
+    they are used.
     """
     device = default_device() if device is None else usable(device)
     with _opened(path) as (file, header):
-        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[file.tell() :]
+        data = _rest_of(file)
         tensors = {name: _tensor(name, entry, data).to(device) for name, entry in header.entries.items()}
         return nest(tensors, header.metadata)
 
@@ -69,6 +73,12 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, Header]]:
             yield file, read_header(file, os.fstat(file.fileno()).st_size)
         except ValueError as error:
             raise ValueError(f"cannot load {os.fspath(path)!r}: {error}") from None
+
+
+def _rest_of(file: BinaryIO) -> memoryview:
+    if os.fstat(file.fileno()).st_size < LEAST_MAPPED_BYTES:
+        return memoryview(file.read())
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[file.tell() :]
 
 
 def _tensor(name: str, entry: Entry, data: memoryview) -> Tensor:

@@ -74,7 +74,8 @@ class MultiheadAttention(Layer):
             scores = q @ k.mT * self.head_dim**-0.5
             scores = scores if mask is None else scores + mask.astype(scores.dtype)
             if is_causal:
-                scores = where(Tensor.ones(scores.shape[2:], dtype=dtypes.bool).tril(), scores, -math.inf)
+                seen = Tensor.ones(scores.shape[2:], dtype=dtypes.bool, device=scores.device).tril()
+                scores = where(seen, scores, -math.inf)
             weights = F.dropout(F.softmax(scores), chance)
         if weights is not None and chance:
             mixed = weights @ v

@@ -88,6 +88,12 @@ def per_axis(name: str, what: str, value: PerAxis, count: int, least: int) -> tu
     return numbers * (count // len(numbers))
 
 
+def require_function(name: str, *functions: object) -> None:
+    for function in functions:
+        if not callable(function):
+            raise TypeError(f"{name}: expected a function, got {type(function).__name__}")
+
+
 def require_rank(name: str, x: UOp, least: int) -> None:
     if len(x.shape) < least:
         raise ValueError(f"{name}: needs a tensor of at least {least} dimensions, not one of shape {x.shape}")

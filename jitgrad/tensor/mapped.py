@@ -19,7 +19,8 @@ from jitgrad.tensor.terms import Term, stored
 
 
 def _sliced(array: NDArray[Any], node: UOp) -> NDArray[Any]:
-    return array[*(slice(span.start, span.start + span.step * span.extent, span.step) for span in node.arg), ...]
+    key: list[Any] = [slice(span.start, span.start + span.step * span.extent, span.step) for span in node.arg]
+    return array[*key, ...]
 
 
 def _reshaped(array: NDArray[Any], node: UOp) -> NDArray[Any] | None:

@@ -17,6 +17,7 @@ import numpy as np
 from jitgrad.errors import TracingError
 from jitgrad.ir import dtypes
 from jitgrad.ir.payloads import Function
+from jitgrad.ops.arguments import require_function
 from jitgrad.runtime.recording import phase
 from jitgrad.settings import Options, current_options
 from jitgrad.settings import options as changed_options
@@ -179,8 +180,7 @@ def jit(
         raise TypeError("jit: a function runs where its tensors lie; move them, or call it under options(device=...)")
     if function is None:
         return functools.partial(jit, dynamic_axes=dynamic_axes, **options)
-    if not callable(function):
-        raise TypeError(f"jit: expected a function, got {type(function).__name__}")
+    require_function("jit", function)
     cache = _Cache(function, None if dynamic_axes is None else DynamicAxes(function, dynamic_axes), options)
 
     @functools.wraps(function, updated=())

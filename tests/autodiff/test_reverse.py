@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jitgrad import ops
-from jitgrad.autodiff import gradients, leaves_of
+from jitgrad.autodiff import gradients
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.payloads import Function, WhileLoop
 from jitgrad.ir.uop import Origin, toposort
@@ -75,7 +75,6 @@ def test_what_gradients_reach():
     x, y, unused = leaf(param(2)), leaf(param(2)), leaf(param(2))
     inner = leaf(x * 3)
     result = inner * ops.detach(y) + (y > 0).cast(y.dtype)
-    assert leaves_of([result]) == [x, inner]
     of_x, of_inner, of_y, of_unused = gradients([result], [ONE], [x, inner, y, unused])
     assert of_x is of_inner * 3 and of_y is None and of_unused is None
 

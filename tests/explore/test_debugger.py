@@ -289,3 +289,8 @@ def test_a_large_product_is_never_whole_in_memory():
     tracemalloc.stop()
     np.testing.assert_allclose(found, a.astype(np.float64) @ a, rtol=0, atol=1e-4)
     assert peak < 301**3 * 4
+
+
+def test_a_bfloat16_array_keeps_its_values():
+    x = np.array([1.5, -2, 300], pytest.importorskip("ml_dtypes").bfloat16)
+    assert jg.debug(lambda x: x + 1, x)["x"].tolist() == [1.5, -2, 300]

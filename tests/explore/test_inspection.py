@@ -8,7 +8,7 @@ import pytest
 import jitgrad as jg
 import jitgrad.nn.functional as F
 from jitgrad import Tensor, nn, optim
-from jitgrad.explore.inspection import Lowering
+from jitgrad.explore.lowering import Lowering
 
 
 def layer(x, w):

@@ -15,9 +15,11 @@ import jitgrad as jg
 import jitgrad.nn.functional as F
 from jitgrad import Tensor, engine, nn, optim
 from jitgrad import kernel as k
+from jitgrad.engine.search import driver
 from jitgrad.engine.timing import Stopwatch
-from jitgrad.explore.inspection import Lowering
-from jitgrad.explore.profiler import rehearse
+from jitgrad.explore.lowering import Lowering
+from jitgrad.explore.viewer import rehearse
+from jitgrad.schedule.loops import Kind
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -73,6 +75,27 @@ def test_a_function_from_the_disk_cache():
         jg.jit(layer)(*arguments)
     assert engine.statistics.functions_loaded == loaded + 1 and profile.phases["LLVM"] == 0
     assert lines_of(profile) == LINES and max(kernel.flops for kernel in profile.kernels) == 23 * 43 * (2 * 35 + 1)
+
+
+@pytest.mark.cpu_only
+def test_a_searched_function_from_the_disk_cache_keeps_its_schedules(monkeypatch):
+    def unrolled_seven_times(search):
+        (task,) = search.indices
+        loops = (replace(loop, count=7) if loop.kind is Kind.UPCAST else loop for loop in task.default.loops)
+        return {task: replace(task.default, loops=tuple(loops))}
+
+    def names():
+        with jg.profile() as profile:
+            jg.jit(lambda x: x * x + 3, beam=1)(randn(4001))
+        return [kernel.name for kernel in profile.kernels]
+
+    monkeypatch.setattr(driver._Search, "run", unrolled_seven_times)
+    first, loaded = names(), engine.statistics.functions_loaded
+    engine.compile_function.cache_clear()
+    gc.collect()
+    monkeypatch.setattr(driver, "recall", lambda tasks, options: None)
+    monkeypatch.delattr(driver, "_Search")
+    assert names() == first and "_7_" in first[0] and engine.statistics.functions_loaded == loaded + 1
 
 
 def test_eager_code_that_ran_before_gets_its_lines():

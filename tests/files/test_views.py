@@ -10,13 +10,15 @@ import pytest
 import jitgrad as jg
 from jitgrad import Tensor, nn
 from jitgrad.engine import statistics
+from jitgrad.files import checkpoints
 
 pytestmark = pytest.mark.cpu_only
 VALUES = np.random.default_rng(0).standard_normal((37, 6, 19), np.float32)
 
 
 @pytest.fixture(params=[0, 1], ids=["aligned", "at an odd address"])
-def path(tmp_path, request):
+def path(tmp_path, request, monkeypatch):
+    monkeypatch.setattr(checkpoints, "LEAST_MAPPED_BYTES", 0)
     header = json.dumps({"x": {"dtype": "F32", "shape": VALUES.shape, "data_offsets": [0, VALUES.nbytes]}})
     header = header.ljust(120 + request.param).encode()
     (path := tmp_path / "x").write_bytes(contents := len(header).to_bytes(8, "little") + header + VALUES.tobytes())
@@ -93,3 +95,11 @@ def test_the_file_is_closed_with_its_last_view(path):
     for _ in range(20):
         assert jg.load(path)["x"][1].realize().shape == (6, 19)
     assert len(os.listdir("/dev/fd")) <= before
+
+
+def test_a_data_set_of_small_files_keeps_none_open(tmp_path):
+    jg.save(tmp_path / "sample", {"x": VALUES})
+    before = len(os.listdir("/dev/fd"))
+    samples = [jg.load(tmp_path / "sample")["x"] for _ in range(20)]
+    assert len(os.listdir("/dev/fd")) <= before
+    np.testing.assert_array_equal(samples[-1][3], VALUES[3])

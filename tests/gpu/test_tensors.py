@@ -325,3 +325,9 @@ def test_cupy():
     assert cupy.from_dlpack(x).data.ptr == cupy.asarray(x).data.ptr
     assert_close(cupy.asarray(x).get(), X * 2)
     assert_on("cuda", jg.asarray(cupy.asarray(Y)[::-1]), Y[::-1])
+
+
+def test_causal_attention_with_weights_builds_its_mask_on_the_card():
+    layer, x = nn.MultiheadAttention(3, 1).to("cuda"), cuda(X)
+    _, weights = layer(x, x, x, is_causal=True)
+    assert weights.device == "cuda" and not np.triu(weights.numpy(), 1).any()

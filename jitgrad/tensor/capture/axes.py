@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ import numpy as np
 from jitgrad.ir.affine import size
 from jitgrad.ir.payloads import Index, Shape
 from jitgrad.ops.arguments import as_axis, as_int, as_tuple
+from jitgrad.tensor.capture.usage import parameters_of, positional_names
 from jitgrad.tensor.handle import Handle
 from jitgrad.tensor.scalars import Extents
 from jitgrad.tensor.terms import Kind, kind_of
@@ -34,10 +33,7 @@ class DynamicAxes:
     def __init__(self, function: Callable[..., Any], given: Any) -> None:
         if not isinstance(given, Mapping):
             raise TypeError(f"jit: dynamic_axes must be a dict such as {{'x': {{0: 'batch'}}}}, not {given!r}")
-        parameters: list[inspect.Parameter] = []
-        with suppress(ValueError):  # a builtin may have no signature
-            parameters += inspect.signature(function).parameters.values()
-        positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        parameters, positional = parameters_of(function), positional_names(function)
         is_open = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self.places: list[tuple[int | None, str | None, dict[int, str]]] = []
         """The position and the keyword by which an argument may come, and the name of each of its dynamic axes."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
@@ -45,6 +46,17 @@ def _is_from_jitgrad(value: object) -> bool:
     kind = type(value)
     home = vars(value).get("__name__") if kind is ModuleType else value.__module__ if kind is type else None
     return isinstance(home, str) and home.partition(".")[0] == "jitgrad"
+
+
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:  # a builtin may have no signature
+        return []
+
+
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    return [each.name for each in parameters_of(function) if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
 @dataclass
