@@ -142,6 +142,8 @@ class _Parser:
         return Graph(tuple(inputs), tuple(outputs), _in_order(nodes), constants, captures)
 
     def node(self, proto: NodeProto) -> Node:
+        if bytes in map(type, (proto.op_type, proto.domain, *(each.name for each in proto.attribute))):
+            raise ValueError("it is damaged: a name in it is not UTF-8")
         domain = _domain(proto.domain)
         name, version = f"{domain}.{proto.op_type}".lstrip("."), self.versions.get(domain, 0)
         label = f"the {name} node {proto.name or next(iter(proto.output), '')!r}"

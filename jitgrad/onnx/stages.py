@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jitgrad.errors import TracingError
+from jitgrad.errors import CompilerError, TracingError
 from jitgrad.ir import UOp
 from jitgrad.ir.uop import LabelledOrigin, toposort
+from jitgrad.ir.verify import verify_graph
 from jitgrad.onnx.extents import fitted
 from jitgrad.onnx.records import Graph
 from jitgrad.onnx.translation import MISFITS, Place, Question, Scope, Translation
@@ -32,6 +33,7 @@ Arguments: TypeAlias = tuple[tuple[str | Place, Axes], ...]
 Answers: TypeAlias = tuple[tuple[Place, str, bytes], ...]
 """Each with the name of its NumPy dtype, and its elements."""
 
+_RANDOM_STATE = ""  # its name as an argument, which no value of a graph can have
 _STAGES = 256  # for one model; a detector has some dozens in each call
 
 
@@ -100,28 +102,33 @@ class OnnxModel:
         answers |= {place: np.array(term.shape[0], object) for place, term in terms.items() if type(place) is tuple}
         translation = Translation(self.network.device, answers)
         given = {name: translation.operand(term) for name, term in terms.items() if type(name) is str}
+        translation.random_state = given.get(_RANDOM_STATE)
         scope: dict[str, Any] = {name: translation.constant(buffer) for name, buffer in graph.constants.items()}
         scope |= {name: translation.operand(term_of(x)) for name, x in weights.items() if name not in given} | given
         try:
-            self._translate(translation, scope, given)
-        except Question as question:
-            return self._pause(translation, question, scope, given)
+            if question := self._translate(translation, scope, given):
+                return self._pause(translation, question, scope, given)
+            outputs = _tensors(translation, [scope[name] for name in graph.outputs])
         except MISFITS:
             if any(axes for _, axes in self.arguments):
                 return None
             raise
-        return dict(zip(graph.outputs, _tensors(translation, [scope[name] for name in graph.outputs]), strict=True))
+        return dict(zip(graph.outputs, outputs, strict=True))
 
-    def _translate(self, translation: Translation, scope: dict[str, Any], given: Mapping[str, UOp]) -> None:
+    def _translate(self, translation: Translation, scope: dict[str, Any], given: Mapping[str, UOp]) -> Question | None:
         seen: set[UOp] = set()
         for number, node in enumerate(self.network.graph.nodes):
             translation.place = number, 0
-            translation.apply(node, scope)
+            try:
+                translation.apply(node, scope)
+            except Question as question:
+                return question
             scope |= {name: fitted(given[name], scope[name].shape) for name in node.outputs if name in given}
             results = (value for name in node.outputs if isinstance(value := scope.get(name), UOp))
             for made in set(toposort(results, lambda each: each not in seen)) - seen:
                 made.origin = LabelledOrigin(self.network.source, number, node.label) if made.src else made.origin
                 seen.add(made)
+        return None
 
     def _pause(self, translation: Translation, question: Question, scope: Scope, given: Mapping[str, UOp]) -> _Pause:
         if term := translation.operands.get(question.value):
@@ -134,6 +141,8 @@ class OnnxModel:
             if name in read and name not in given and isinstance(value, UOp)
             if value not in translation.operands and translation.known[value] is None
         }
+        if translation.random_state is not None and _RANDOM_STATE not in given:
+            live[_RANDOM_STATE] = translation.random_state
         arguments = tuple(
             (name, tuple((axis, f"{name}[{axis}]") for axis, n in enumerate(value.shape) if not isinstance(n, int)))
             for name, value in live.items()
@@ -145,6 +154,10 @@ class OnnxModel:
 def _tensors(translation: Translation, values: list[Any]) -> list[Tensor]:
     if not all(isinstance(value, UOp) for value in values):
         raise ValueError("an output that the model declares as a tensor is a sequence, or absent")
+    try:
+        verify_graph(values)  # operators check only the shapes that a sound model can get wrong
+    except CompilerError as error:
+        raise ValueError(f"the model is inconsistent: {error}") from None
     mode, numbers = current_mode(), {node: number for number, node in enumerate(translation.operands)}
     bundle = Bundle.of(values, numbers, mode.recording, [translation.device] * len(values))
     return [wrap(term, mode.scope) for term in bundle.terms(list(translation.operands.values()))]

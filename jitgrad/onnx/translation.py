@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from jitgrad import ops
 from jitgrad.cpu.memory import Buffer
 from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.affine import Affine
@@ -62,7 +63,8 @@ class Translation:
         self.place: Place = (0, 0)
         self.bodies = 0
         """How many loops and branches enclose the node at hand."""
-        self.random_state: tuple[UOp, UOp] | None = None
+        self.random_state: UOp | None = None
+        """The key and the first counter, which all stages of a call share."""
         self.draws = 0
 
     def operand(self, term: Term) -> UOp:
@@ -189,10 +191,10 @@ class Step:
         if translation.bodies:
             raise ValueError("each step of a loop needs a draw of its own")
         if translation.random_state is None:
-            key, counter = (translation.operand(term_of(word)) for word in draw(_DRAWS))
-            translation.random_state = key, counter
+            translation.random_state = ops.stack([translation.operand(term_of(word)) for word in draw(_DRAWS)])
         translation.draws += 1
-        return translation.random_state[0], translation.random_state[1] + translation.draws
+        key, counter = ops.unstack(translation.random_state)
+        return key, counter + translation.draws
 
     def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Any]:
         """The outputs of a subgraph."""

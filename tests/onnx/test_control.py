@@ -123,6 +123,19 @@ def test_each_step_of_a_loop_draws_afresh():
     assert len(np.unique([model()["rows"].numpy() for _ in range(2)])) == 24
 
 
+def test_a_loop_that_draws_until_it_succeeds():
+    model = load(
+        parsed("""() => (float[n] rows) <bool yes = {1}, float half = {0.5}> {
+        rows = Loop("", yes) <body = b(int64 i, bool c) => (bool d, float row) {
+            row = RandomUniformLike(half)
+            d = Less(row, half) }> }""")
+    )
+    jg.manual_seed(0)
+    for _ in range(10):
+        *failures, success = model()["rows"].tolist()
+        assert success >= 0.5 and all(each < 0.5 for each in failures)
+
+
 def test_sequences():
     proto = parsed("""(float[n, 5] x) => (float[3, n, 2] y, int64 count) <int64 two = {2}, int64 first = {0}> {
         parts = SplitToSequence<axis = 1>(x, two)

@@ -72,7 +72,12 @@ def test_an_index_out_of_range_names_its_node():
 def test_damaged_files(tmp_path):
     data, path = parsed(LINEAR, w=W).SerializeToString(), tmp_path / "model.onnx"
     cuts = [data[:length] for length in range(0, len(data) - 16, 7)]
-    for contents in (*cuts, b"version https://git-lfs.github.com/spec/v1\n", b"PK\x03\x04" + bytes(100)):
+    for contents in (
+        *cuts,
+        data.replace(b"MatMul", b"Mat\xfful"),
+        b"version https://git-lfs.github.com/spec/v1\n",
+        b"PK\x03\x04" + bytes(100),
+    ):
         path.write_bytes(contents)
         with pytest.raises(ValueError, match=r"cannot load .*model\.onnx"):
             load(path)
@@ -94,6 +99,12 @@ def test_damaged_files(tmp_path):
 def test_inconsistent_graphs(body, message):
     with pytest.raises(ValueError, match=message):
         load(parsed(f"(float[2] x) => (float[2] y) {{ {body} }}"))
+
+
+def test_shapes_that_no_operator_checks():
+    text = "(float[1, 3, 4] boxes, float[1, 1, 9] scores) => (int64[] y) { y = NonMaxSuppression(boxes, scores, most) }"
+    with pytest.raises(ValueError, match="the model is inconsistent"):
+        load(parsed(text, most=np.array(2)))(floats(1, 3, 4), floats(1, 1, 9))
 
 
 def test_nodes_in_any_order():

@@ -93,6 +93,23 @@ def test_an_image_of_any_size():
         check(proto, model, floats(*shape))
 
 
+def test_a_signal_of_any_length(traces):
+    proto = parsed(
+        """(float[1, 2, n] x) => (float[1, 2, m] y) {
+        a = Conv<strides = [2]>(x, wide)
+        b = Conv<strides = [2]>(a, wide)
+        y = Conv<strides = [2]>(b, narrow) }""",
+        wide=floats(2, 2, 3),
+        narrow=floats(2, 2, 2),
+    )
+    model = load(proto)
+    for length in (40, 11, 77):
+        check(proto, model, floats(1, 2, length))
+    assert len(traces) == 1
+    with pytest.raises(ValueError, match="a window that spans 2 does not fit"):
+        model(floats(1, 2, 10))
+
+
 def test_a_scale_keeps_a_length_dynamic(traces):
     text = '(float[1, 1, n] x) => (float[1, 1, m] y) { y = Resize<mode = "linear">(x, , scales) }'
     model = load(proto := parsed(text, scales=np.array([1, 1, 1 / 3], np.float32)))

@@ -82,6 +82,9 @@ def _lstm(cell: _Cell, hidden: UOp, memory: UOp, input_forget: int = 0) -> list[
     return [gate(read, 1, memory) * cell.activations[2](memory), memory]
 
 
+_GATES: dict[Callable[..., list[UOp]], int] = {_rnn: 1, _gru: 3, _lstm: 4}
+
+
 def _activations(names: Sequence[str], *settings: Sequence[float]) -> list[Activation]:
     """Each takes the next alpha and the next beta that are left, if it has such."""
     supplies = [iter(values) for values in settings]
@@ -142,8 +145,11 @@ def _recurrent(
     ]
     for start in starts:
         require_shape("state", "its first value", start, shape)
+    gates = _GATES[cell] * shape[2]
+    require_shape("weights", "W", weights, (len(ways), gates, inputs.shape[2]))
+    require_shape("weights", "R", recurrences, (len(ways), gates, shape[2]))
     functions = _activations(activations or usual * len(ways), activation_alpha, activation_beta)
-    biases = nodes.full((len(ways), 2 * weights.shape[1]), -0.0, wide) if biases is None else biases
+    biases = nodes.full((len(ways), 2 * gates), -0.0, wide) if biases is None else biases
     active = [] if lengths is None else [nodes.insert_axis(_steps_taken(inputs, lengths), 2)]
 
     def advance(way: int, driven: UOp, fixed: Sequence[UOp], state: Sequence[UOp]) -> list[UOp]:
@@ -156,13 +162,13 @@ def _recurrent(
         )
         first, second = ops.split(bias, 2)
         fixed = [recurrence, second, UOp.const(wide, 0) if peepholes is None else item(peepholes, way).cast(wide)]
-        sweeps.append(
-            _sweep(partial(advance, way), state, [ops.linear(inputs, weight, first), *active], fixed, backward)
-        )
+        rows = [ops.linear(inputs, weight, first), *active]
+        sweeps.append(_sweep(partial(advance, way), state, rows, fixed, backward))
     *finals, outputs = (ops.stack(column).cast(x.dtype) for column in zip(*sweeps, strict=True))
-    return nodes.permute(outputs, (2, 1, 0, 3) if layout else (1, 0, 2, 3)), *(
-        ops.swapaxes(y, 0, layout) for y in finals
-    )
+    if lengths is not None:  # a sample without steps has no last state
+        finals = [ops.where(nodes.along(fitted(lengths, shape[1:2]), shape, 1) > 0, each, 0) for each in finals]
+    finals = [ops.swapaxes(each, 0, layout) for each in finals]
+    return nodes.permute(outputs, (2, 1, 0, 3) if layout else (1, 0, 2, 3)), *finals
 
 
 def _steps_taken(inputs: UOp, lengths: UOp) -> UOp:

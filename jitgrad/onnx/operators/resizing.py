@@ -19,6 +19,7 @@ from jitgrad.onnx.translation import Setting, Step
 from jitgrad.ops import nodes
 from jitgrad.ops.arguments import as_axes, as_int
 
+_TIE = 1e-6  # a few float32 roundings, by which a place that lies halfway may miss that
 _LARGEST_DENOMINATOR = 1024  # of the fraction that a scale stands for; audio is thinned out by a few hundred
 
 
@@ -53,9 +54,9 @@ class _Axis:
         return chosen("coordinate_transformation_mode", transformation, formulas)
 
 
-ROUNDINGS: dict[str, Callable[[UOp], UOp]] = {
-    "round_prefer_floor": lambda x: ops.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: ops.floor(x + 0.5),
+_ROUNDINGS: dict[str, Callable[[UOp], UOp]] = {
+    "round_prefer_floor": lambda x: ops.ceil(x - (0.5 + _TIE)),
+    "round_prefer_ceil": lambda x: ops.floor(x + (0.5 + _TIE)),
     "floor": ops.floor,
     "ceil": ops.ceil,
 }
@@ -71,7 +72,7 @@ _REPEATS = {
 """The ways in which a whole scale repeats each pixel."""
 
 
-def linear_weight(distance: UOp) -> UOp:
+def _linear_weight(distance: UOp) -> UOp:
     return (1 - abs(distance)).maximum(0)
 
 
@@ -160,7 +161,7 @@ def _resize(
     crops = way == "tf_crop_and_resize"
     region = step.floats(roi) if crops and roi is not None else (0.0,) * len(along) + (1.0,) * len(along)
     wide = dtypes.float64 if x.dtype is dtypes.float64 else dtypes.float32
-    kernels = {"nearest": None, "linear": (linear_weight, 1), "cubic": (lambda x: cubic_weight(x, cubic_coeff_a), 2)}
+    kernels = {"nearest": None, "linear": (_linear_weight, 1), "cubic": (lambda x: cubic_weight(x, cubic_coeff_a), 2)}
     blend: Any = chosen("mode", mode, kernels)
     result, inside = x.cast(wide) if blend else x, []
     # Only the last axis is gathered element by element, so it goes first, before the others have grown.
@@ -171,15 +172,13 @@ def _resize(
         sources = line.sources(way, wide)
         inside += [(axis, (sources >= 0) & (sources <= nodes.extent_value(line.extent - 1, wide)))] * crops
         if blend:
-            result = _blended(
-                result, axis, sources, *_stretched(blend[0], blend[1], line, antialias), bool(exclude_outside)
-            )
+            kernel, reach = _stretched(blend[0], blend[1], line, antialias)
+            result = _blended(result, axis, sources, kernel, reach, bool(exclude_outside))
         elif (way, nearest_mode) in _REPEATS and line.scale and line.scale % 1 == 0:
             result = ops.repeat(result, int(line.scale), axis)
         else:
-            result = nodes.take(
-                result, clamped(chosen("nearest_mode", nearest_mode, ROUNDINGS)(sources), line.extent), axis
-            )
+            nearest = chosen("nearest_mode", nearest_mode, _ROUNDINGS)(sources)
+            result = nodes.take(result, clamped(nearest, line.extent), axis)
     for axis, mask in inside:
         result = ops.where(nodes.along(mask, result.shape, axis), result, extrapolation_value)
     if blend and x.dtype.is_integer:
@@ -198,19 +197,18 @@ def _stretched(
 
 
 def _upsample(step: Step, x: UOp, scales: Setting, mode: str = "nearest") -> UOp:
-    """Also the first version of Resize."""
-    rounding = "floor" if min(step.floats(scales)) >= 1 else "ceil"
-    settings = {
-        "mode": mode.removeprefix("bi"),
-        "coordinate_transformation_mode": "asymmetric",
-        "nearest_mode": rounding,
-    }
-    return _resize(step, x, None, scales, **settings)  # type: ignore[arg-type]
+    """Also the first version of Resize, which rounds up along the axes that shrink."""
+    factors = step.floats(scales)
+    settings: dict[str, Any] = {"mode": mode.removeprefix("bi"), "coordinate_transformation_mode": "asymmetric"}
+    x = _resize(step, x, None, [min(factor, 1) for factor in factors], nearest_mode="ceil", **settings)
+    return _resize(step, x, None, [max(factor, 1) for factor in factors], nearest_mode="floor", **settings)
+
+
+def _resize_by_version(step: Step, *inputs: Any, **settings: Any) -> UOp:
+    return _resize(step, *inputs, **settings) if step.version > 10 else _upsample(step, *inputs, **settings)
 
 
 OPERATORS: dict[str, Operator] = {
-    "Resize": lambda step, *inputs, **settings: (_resize if step.version > 10 else _upsample)(
-        step, *inputs, **settings
-    ),
+    "Resize": _resize_by_version,
     "Upsample": _upsample,
 }

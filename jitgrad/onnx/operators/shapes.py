@@ -16,7 +16,7 @@ from jitgrad.onnx.operators.common import axis_of, joined, scalar
 from jitgrad.onnx.records import Operator
 from jitgrad.onnx.translation import Setting, Step
 from jitgrad.ops import nodes
-from jitgrad.ops.arguments import as_axes, as_shape
+from jitgrad.ops.arguments import as_axes, as_shape, require_rank
 
 
 def _constant(
@@ -168,6 +168,7 @@ def _space_to_depth(step: Step, x: UOp, blocksize: int, mode: str = "DCR") -> UO
 
 
 def _triangle(step: Step, x: UOp, k: UOp | None = None, upper: int = 1) -> UOp:
+    require_rank("Trilu", x, 2)
     diagonals, limit = nodes.diagonals(x.shape), 0 if k is None else scalar(k)
     return ops.where(diagonals >= limit if upper else diagonals <= limit, x, UOp.const(x.dtype, 0))
 

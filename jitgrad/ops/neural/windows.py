@@ -46,7 +46,7 @@ def _framed(x: UOp, slides: dict[int, Slide], counts: Shape, fill: UOp | None) -
     """`x` cut and padded to just the elements that the windows cover."""
     cuts, borders = {}, {}
     for (axis, slide), count in zip(slides.items(), counts, strict=True):
-        covered = affine.maximum(slide.covered(count), 0)
+        covered = slide.covered(count) if slide.reach >= slide.stride else affine.maximum(slide.covered(count), 0)
         skipped, before = affine.minimum(max(-slide.before, 0), x.shape[axis]), max(slide.before, 0)
         kept = affine.minimum(x.shape[axis] - skipped, affine.maximum(covered - before, 0))
         cuts[axis], borders[axis] = Span(skipped, 1, kept), Span(affine.minimum(before, covered), 1, covered)
