@@ -21,7 +21,7 @@ from jitgrad.ops.collectives import merge_reductions, order_collectives
 from jitgrad.ops.control import share_scans
 from jitgrad.ops.custom import Custom
 from jitgrad.ops.neural.convolution import Convolution, WeightGradient
-from jitgrad.ops.neural.recognition import recognize_attention
+from jitgrad.ops.neural.recognition import recognize_layers
 from jitgrad.ops.neural.winograd import winograd
 from jitgrad.rewrite import Pass, PassManager, PatternMatcher, UPat, graph_rewrite
 from jitgrad.rewrite.composites import lower_composites
@@ -202,7 +202,7 @@ DECOMPOSE = Pass("decompose", "graph", lowerings + fast_algorithms + lower_compo
 FUNCTION_PASSES = PassManager(
     [
         Pass("share scans", "graph", lambda graph, job: share_scans(graph), priority=100, optimize=1),
-        Pass("recognize attention", "graph", lambda graph, job: recognize_attention(graph), priority=100, optimize=2),
+        Pass("recognize layers", "graph", lambda graph, job: recognize_layers(graph), priority=100, optimize=2),
         Pass("merge reductions", "graph", lambda graph, job: merge_reductions(graph), priority=100),
         DECOMPOSE,
         Pass("order collectives", "graph", lambda graph, job: order_collectives(graph), priority=100),

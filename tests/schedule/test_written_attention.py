@@ -94,6 +94,7 @@ def test_an_activation_that_reads_its_input_twice_finishes_the_product(activatio
         layers, randn(70, 96), randn(96, 384), randn(384), randn(384, 384), constants=(1, 2, 3)
     ).steps
     assert {Ops.ERF, Ops.EXP} & {node.op for node in first.nodes} and len(second.reads) == 2
+    assert activation is ops.silu or Ops.DIV not in {node.op for node in first.nodes}
 
 
 def test_a_norm_written_with_a_power_is_one_kernel():

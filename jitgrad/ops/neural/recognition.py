@@ -1,8 +1,8 @@
-"""Takes a graph. Gives the one in which attention that was written out has the form of `Attention.decompose`.
+"""Takes a graph. Gives the one in which attention and GELU that were written out take their operations' forms.
 
-That is a product, elementwise work, a softmax and another product. The scales of queries and keys move onto the scores,
-and the division by each row's sum moves behind the second product, so the weights are made in one sweep less and a GPU
-need not keep them. Weights that something else reads, such as a gradient, are left alone.
+Attention is a product, elementwise work, a softmax and another product. The scales of queries and keys move onto the
+scores, and the division by each row's sum moves behind the second product, so the weights are made in one sweep less
+and a GPU need not keep them. Weights that something else reads, such as a gradient, are left alone.
 """
 
 from __future__ import annotations
@@ -119,15 +119,23 @@ def _edits_of_scores(scores: UOp) -> Iterator[tuple[UOp, _Edit]]:
             yield node, _times_reciprocal
 
 
-def recognize_attention(graph: UOp) -> UOp:
-    """The graph with each attention that was written out rearranged."""
+def _is_gelu_of_product(node: UOp) -> bool:
+    """Whether a node is `erf(x / c)`, where `x` is a product or one with a bias, whose last bits are free."""
+    if node.op is not Ops.ERF or node.src[0].op is not Ops.DIV:
+        return False
+    x = node.src[0].src[0]
+    return any(isinstance(term.arg, Contraction) for term in (x.src if x.op is Ops.ADD else (x,)))
+
+
+def recognize_layers(graph: UOp) -> UOp:
+    """The graph with each attention and GELU that was written out rearranged."""
     order = graph.toposort()
     products = [node for node in order if isinstance(node.arg, Contraction)]
     readers: dict[UOp, set[UOp]] = defaultdict(set)
     for node in order if len(products) > 1 else ():
         for source in node.src:
             readers[source].add(node)
-    edits: dict[UOp, _Edit] = {}
+    edits: dict[UOp, _Edit] = {node.src[0]: _times_reciprocal for node in order if _is_gelu_of_product(node)}
     for product in products:
         if (weights := _weights_of(product, readers)) and (inner := dict(_edits_of_scores(weights.scores))):
             edits |= inner | {product: partial(_divide_late, weights)}
