@@ -5,7 +5,7 @@ from __future__ import annotations
 from jitgrad.cpu.blocks import ALIGNMENT
 from jitgrad.cpu.heuristics import propose_schedule
 from jitgrad.cpu.launch import load_program
-from jitgrad.cpu.memory import Buffer
+from jitgrad.cpu.memory import Buffer, download, upload
 from jitgrad.cpu.targets import host_target
 from jitgrad.cpu.timing import lap_kernel, seconds
 from jitgrad.ir.target import Target
@@ -31,6 +31,8 @@ DEVICE = Device(
     load_program=load_program,
     storage=Buffer,
     alignment=ALIGNMENT,
+    download=download,
+    upload=upload,
     synchronize=lambda: None,  # a call is done when it returns
     seconds=seconds,
     lap_kernel=lap_kernel,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any, Self
 
 import numpy as np
@@ -60,3 +61,11 @@ class Mapped(Buffer):
     def view(self) -> NDArray[Any]:
         """A read-only array over the file."""
         return self.array.view()
+
+
+def download(array: NDArray[Any], address: int) -> None:
+    ctypes.memmove(array.ctypes.data, address, array.nbytes)
+
+
+def upload(address: int, data: memoryview) -> None:
+    ctypes.memmove(address, data.tobytes(), data.nbytes)

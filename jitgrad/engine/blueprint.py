@@ -126,6 +126,7 @@ def _routine(plan: planned.Plan, calls: Mapping[planned.Kernel, Call]) -> Routin
             return Repeat(step.operands, _routine(step.condition, calls), _routine(step.body, calls))
         if isinstance(step, planned.Group):
             return Group(in_order(step.reads | step.writes), tuple(map(calls.__getitem__, step.kernels)), step.blocks)
+        assert isinstance(step, planned.Kernel)
         return calls[step]
 
     needed = {buffer for step in plan.steps for buffer in step.reads}

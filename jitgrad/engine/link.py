@@ -10,7 +10,7 @@ from typing import Any
 from jitgrad.cpu.groups import Member, Source, launch_group
 from jitgrad.cpu.tasks import FORK_CYCLES
 from jitgrad.engine.blueprint import Blueprint, Call, Check, Group, HostCall, Repeat, Routine, Step
-from jitgrad.engine.devices import CPU, device_named
+from jitgrad.engine.devices import device_named
 from jitgrad.engine.transfers import host_function
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import evaluate
@@ -83,7 +83,7 @@ class Linker:
             elif isinstance(step, Repeat):
                 self._repeat(step, [place(each) for each in step.operands], place(step.condition), place(step).offset)
             elif isinstance(step, HostCall):
-                function = host_function(step, self.sizes, self.device is not CPU)
+                function = host_function(step, self.sizes, self.device)
                 self.steps.append(program.HostCall(function, tuple(map(place, step.operands))))
             elif isinstance(step, Group):
                 self._group(step, place)

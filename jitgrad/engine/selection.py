@@ -10,12 +10,15 @@ from typing import Any
 from jitgrad.engine.devices import require_target_names
 from jitgrad.errors import CompilerError
 from jitgrad.ir import Ops, UOp
+from jitgrad.ir.affine import upper
 from jitgrad.ir.printer import format_type
 from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.ir.verify import verify_graph, verify_kernel, verify_tiles
+from jitgrad.ir.verify.addresses import verify_addresses
 from jitgrad.rewrite import Pass, PassManager, PatternMatcher, graph_rewrite
 from jitgrad.rewrite.passes import passes_in
+from jitgrad.rewrite.simplify.values import may_raise
 from jitgrad.schedule.legality import check_schedule
 from jitgrad.schedule.plan import Kernel, Plan
 from jitgrad.settings import Options
@@ -79,23 +82,44 @@ def _check_graph(before: UOp, after: UOp, context: Any) -> None:
         old, new = (", ".join(map(format_type, n.src if n.op is Ops.SINK else ())) for n in (before, after))
         raise CompilerError(f"the graph must stay a SINK of the results ({old}), but gives ({new})")
     verify_graph(after.src)
-    inputs = set(context.function.params if context else before.toposort())
+    known = set(before.toposort())
+    inputs = set(context.function.params) if context else known
     for node in after.toposort():
         if node.op in (Ops.PARAM, Ops.BUFFER) and node not in inputs:
             raise CompilerError(f"the graph reads a {format_type(node)} {node.op.name} that is not among its inputs")
+        if node.op in (Ops.GATHER, Ops.SCATTER) and node not in known:
+            _check_indices(node)
+
+
+def _check_indices(node: UOp) -> None:
+    """An index under a CHECK may be anything, since the call ends before it is used."""
+    shape = node.src[0].shape
+    for index, extent in zip(node.src[len(node.src) - len(shape) :], shape, strict=True):
+        if (index.vmax < 0 or index.vmin >= upper(extent) > 0) and 0 not in index.shape and not may_raise(index):
+            raise CompilerError(f"a {node.op.name} has indices from {index.vmin} to {index.vmax} for {extent} elements")
 
 
 def _check_plan(before: Plan, after: Plan, context: Any) -> None:
+    if (after.inputs, after.outputs) != (before.inputs, before.outputs):
+        raise CompilerError("the plan must keep its inputs and its outputs")
     known = {(step.body, step.schedule) for step in before.steps if isinstance(step, Kernel)}
     for step in after.steps:
         if isinstance(step, Kernel) and (step.body, step.schedule) not in known:
             verify_kernel(step.body)
+            verify_addresses(step.body)
             if step.schedule:
                 check_schedule(step, step.schedule, context.target)
+
+
+def _check_tiles(before: TileKernel, after: TileKernel, context: Any) -> None:
+    if not set(after.arguments) <= set(before.arguments):
+        raise CompilerError("a tile kernel cannot take other arguments than it was given")
+    verify_tiles(after, context.target)
+    verify_addresses(after)
 
 
 _CHECKS: dict[str, Callable[[Any, Any, Any], None]] = {
     "graph": _check_graph,
     "schedule": _check_plan,
-    "tile": lambda before, after, context: verify_tiles(after, context.target),
+    "tile": _check_tiles,
 }

@@ -9,7 +9,7 @@ from jitgrad.gpu.driver import driver
 from jitgrad.gpu.heuristics import propose_schedule
 from jitgrad.gpu.launch import load_program
 from jitgrad.gpu.library import Compilation, Library, residency
-from jitgrad.gpu.memory import ALIGNMENT, GpuBuffer, synchronize
+from jitgrad.gpu.memory import ALIGNMENT, GpuBuffer, download, synchronize, upload
 from jitgrad.gpu.moves import moves_from
 from jitgrad.gpu.timing import lap_kernel, seconds
 from jitgrad.ir.target import Target
@@ -35,6 +35,8 @@ DEVICE = Device(
     load_program=load_program,
     storage=GpuBuffer,
     alignment=ALIGNMENT,
+    download=download,
+    upload=upload,
     synchronize=synchronize,
     seconds=seconds,
     lap_kernel=lap_kernel,

@@ -168,6 +168,7 @@ class UOp(Operators):
 
     @staticmethod
     def const(dtype: DType, value: Scalar) -> UOp:
+        """A constant without axes. The value is rounded or wrapped to the dtype."""
         return UOp(_CONST, dtype, (), value)
 
     def apply(self, op: Ops, *operands: UOp | Scalar) -> UOp:
@@ -179,9 +180,11 @@ class UOp(Operators):
         return UOp(op, dtypes.bool if op in COMPARISONS else dtype, src)
 
     def cast(self, dtype: DType) -> UOp:
+        """The value converted to a dtype, or this node if it has that one."""
         return self if dtype is self.dtype else UOp(Ops.CAST, dtype, (self,))
 
     def bitcast(self, dtype: DType) -> UOp:
+        """The same bits read as another dtype of the same size."""
         return self if dtype is self.dtype else UOp(Ops.BITCAST, dtype, (self,))
 
     def replace(
@@ -226,10 +229,12 @@ class UOp(Operators):
 
     @property
     def vmin(self) -> Any:
+        """No element is less than this."""
         return self.bounds[0]
 
     @property
     def vmax(self) -> Any:
+        """No element is greater than this."""
         return self.bounds[1]
 
     @property
@@ -246,6 +251,19 @@ class UOp(Operators):
     def bound_ranges(self) -> tuple[UOp, ...]:
         """The ranges that a FOLD or STORE runs through."""
         return self.src[1:] if self.op is _FOLD else self.src[4:] if self.op is _STORE else ()
+
+    @property
+    def memory(self) -> UOp:
+        """The MEMORY that a LOAD or STORE goes to, whichever version of it that is."""
+        node = self.src[0]
+        while node.src:
+            node = node.src[0]
+        return node
+
+    @property
+    def mask(self) -> UOp:
+        """Where a LOAD or STORE takes place."""
+        return self.src[3 if self.op is _STORE else 2]
 
 
 class _Draft(UOp):

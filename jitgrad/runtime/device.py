@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from numpy.typing import NDArray
+
 from jitgrad.ir import UOp
 from jitgrad.ir.target import Target
 from jitgrad.runtime.program import Launch, Program
@@ -62,6 +64,9 @@ class Device:
     load_program: Callable[[Program], Callable[..., None]]
     storage: type[Storage]
     alignment: int
+    download: Callable[[NDArray[Any], int], None]
+    """Fills a contiguous array from an address on the device, once the calls so far are done."""
+    upload: Callable[[int, memoryview], None]
     synchronize: Callable[[], None]
     """Waits for the calls so far, and raises the IndexError that one of them may have left."""
     seconds: Callable[[Sequence[Callable[[], None]], int], list[float]]

@@ -85,6 +85,15 @@ class _Cache:
         raise TracingError(f"jit: the state that {_name(self.function)} reads keeps changing while it is traced")
 
     def inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if "passes" in self.changes and not {*Options(passes=self.changes["passes"]).passes} <= {
+            *current_options().passes
+        }:
+            warnings.warn(
+                f"jit: the passes of {_name(self.function)} do not run, because it is inlined into another jitted "
+                "function or a transform. Give them to the outermost jit, or to options(passes=...) around the call",
+                RuntimeWarning,
+                stacklevel=4,
+            )
         if any(map(_is_array, leaves((args, kwargs)))):
             args, kwargs = map_leaves(lambda leaf: Tensor(leaf) if _is_array(leaf) else leaf, (args, kwargs))
         return self.function(*args, **kwargs)

@@ -1,5 +1,6 @@
 """A user's passes in the pipeline: their order, levels and targets, their checks, and the caches."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from jitgrad.errors import CompilerError
 from jitgrad.extend import custom_op
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.payloads import Param
+from jitgrad.ir.verify.addresses import verify_addresses
 from jitgrad.rewrite import Pass, PassManager, PatternMatcher, UPat, Where, graph_rewrite
 from tests.fuzz.compare import check, program_of
 
@@ -186,12 +188,64 @@ def fails(x):
         (replacing_root(fails, targets="gpu"), ValueError, "pass no root: unknown target 'gpu'"),
         (lambda graph, job: None, TypeError, "must return a UOp, not NoneType"),
         (Pass("text", "schedule", lambda plan, job: "plan"), TypeError, "pass text must return a Plan"),
+        (Pass("mute", "schedule", lambda plan, job: replace(plan, outputs=())), CompilerError, "keep its inputs"),
         (3, ValueError, "option passes takes"),
     ],
 )
 def test_a_broken_pass_is_named_even_without_verify(step, error, message):
     with pytest.raises(error, match=message):
         jg.jit(jg.sqrt, passes=step, verify=0)(Tensor(X))
+
+
+def shifting(op, by, level):
+    """A pass that moves every LOAD or every STORE."""
+
+    def moved(access):
+        return access.replace(src=(access.src[0], access.src[1] + by, *access.src[2:]))
+
+    rules = PatternMatcher(
+        [(UPat(op, name="access"), lambda access: None if access.src[1].op is Ops.ADD else moved(access))]
+    )
+    return Pass("shift", level, rules, priority=150)
+
+
+@pytest.mark.parametrize("level", ["schedule", "tile"])
+@pytest.mark.parametrize("op", [Ops.LOAD, Ops.STORE])
+@pytest.mark.parametrize("by", [1, -1, 10**10])
+@pytest.mark.parametrize("shape", [(), (64,), (256, 256)])
+def test_a_pass_whose_index_leaves_its_buffer_is_refused(level, op, by, shape):
+    with pytest.raises(CompilerError, match=f"after pass shift: a {op.name} reaches index"):
+        jg.jit(jg.sqrt, passes=shifting(op, by, level))(jg.ones(shape).realize())
+
+
+def test_a_pass_that_gathers_outside_its_tensor_is_refused():
+    def far(x):
+        return UOp(Ops.GATHER, x.dtype, (x, UOp(Ops.IOTA, dtypes.int64, (), x.shape) + 10**10))
+
+    with pytest.raises(CompilerError, match="after pass no root: a GATHER has indices from 10000000000"):
+        jg.jit(jg.sqrt, passes=replacing_root(far))(Tensor(X[0]))
+
+
+@pytest.mark.parametrize("seed", range(20, 30))
+def test_the_compilers_own_addresses_are_never_refused(seed):
+    def planned(plan, job):
+        for kernel in plan.kernels():
+            verify_addresses(kernel.body)
+        return plan
+
+    with jg.options(passes=[Pass("plan", "schedule", planned), Pass("tiles", "tile", lambda tiles, job: tiles)]):
+        check(program_of(seed))
+
+
+@pytest.mark.parametrize("outer", [jg.jit, jg.grad, jg.vmap])
+def test_an_inlined_function_says_that_its_passes_do_not_run(outer):
+    step = replacing_root(lambda x: x)
+    inner = jg.jit(lambda x: x.sqrt().sum(), passes=step)
+    with pytest.warns(RuntimeWarning, match="the passes of .* do not run") as caught:
+        outer(lambda x: inner(x))(Tensor(X))
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        jg.jit(outer(lambda x: inner(x)), passes=step)(Tensor(X))
 
 
 @pytest.mark.parametrize(
