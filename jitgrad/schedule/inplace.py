@@ -52,13 +52,33 @@ def _reads_before_copies(plan: Plan) -> Iterator[Step]:
             (old, new), scatter = copy, steps[place + 1] if place + 1 < len(steps) else None
             is_kept = old in plan.inputs and old not in pairs.values()
             if isinstance(scatter, Kernel) and scatter.writes == {new} and old in scatter.reads and not is_kept:
-                memory, index, value, *rest = (written := scatter.body.src[0]).src
-                early, read = spill(value, [a for a in Axes(scatter).in_memory_order if a in value.ranges], plan)
-                reason = "it is read from the buffer that it is written to"
-                yield replace(Kernel.of(early, like=scatter, reason=reason), alone=True)
-                steps[place + 1] = replace(scatter, body=sink([written.replace(src=(memory, index, read, *rest))]))
+                early, steps[place + 1] = _through_temporary(scatter, scatter.body.src[0], plan)
+                yield early
             step = replace(step, alone=pairs.get(new) is old)
         yield step
+
+
+def _through_temporary(kernel: Kernel, written: UOp, plan: Plan) -> tuple[Kernel, Kernel]:
+    """A kernel that leaves the values of one of its stores in a new buffer, and another that stores them from there."""
+    memory, index, value, *rest = written.src
+    others = [each for each in kernel.body.src if each is not written]
+    kept = written.bound_ranges if others else value.ranges
+    spilled, read = spill(value, [axis for axis in Axes(kernel).in_memory_order if axis in kept], plan)
+    reason = "it is read from the buffer that it is written to"
+    early = replace(kernel, body=sink([*others, spilled]), reason=reason, alone=True)
+    return early, Kernel.of(written.replace(src=(memory, index, read, *rest)), like=kernel)
+
+
+def _reads_apart(plan: Plan, unchanged: set[Step]) -> Iterator[Step]:
+    """Part what reads an input from what writes a piece of its copy, as the second half of a swap of two rows does."""
+    originals = {new: old for step in unchanged for old in step.reads for new in step.writes}
+    for step in plan.steps:
+        later: list[Step] = []
+        for written in step.body.src if isinstance(step, Kernel) and step not in unchanged else ():
+            if isinstance(step, Kernel) and originals.get(written.src[0]) in step.reads:
+                step, late = _through_temporary(step, written, plan)
+                later.append(late)
+        yield from (step, *later)
 
 
 def update_in_place(plan: Plan) -> Plan:
@@ -67,7 +87,7 @@ def update_in_place(plan: Plan) -> Plan:
         return plan
     pairs = dict(plan.updates)
     unchanged = {step for step in plan.steps if (copy := _copied(step)) and pairs.get(copy[1]) is copy[0]}
-    order = _order(plan.steps, pairs, unchanged)
+    order = _order(list(_reads_apart(plan, unchanged)), pairs, unchanged)
     steps = [step.renamed(pairs) for step in order if not (step in unchanged and next(iter(step.writes)) in pairs)]
     for output, old in plan.updates:
         if output not in pairs:

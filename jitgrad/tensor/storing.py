@@ -47,6 +47,7 @@ def plan_storing(layout: Layout, nodes: Sequence[UOp], held: Sequence[bool], may
         if template is not None and nodes[place].dtype is not dtypes.void
         if place in roots or (held[place] and place not in away)
     ]
+    cheap -= {nodes[place] for place in named if _is_part_of_written(nodes[place], nodes[: layout.roots])}
     worthwhile = (place for place in named if place in roots or (nodes[place] not in cheap and sizes[place] <= limit))
     results = tuple(dict.fromkeys(nodes[place] for place in worthwhile if nodes[place] not in numbers))
     stored = {place for place in named if nodes[place] in numbers or nodes[place] in results}
@@ -58,6 +59,15 @@ def plan_storing(layout: Layout, nodes: Sequence[UOp], held: Sequence[bool], may
     numbers |= {node: number for number, node in enumerate(fresh, len(layout.inputs))}
     numbers |= {results[number]: param for number, param in updates.items()}
     return Storing(results, tuple(updates.items()), tuple((place, numbers[nodes[place]]) for place in sorted(stored)))
+
+
+def _is_part_of_written(node: UOp, roots: Sequence[UOp]) -> bool:
+    """Whether a node views a part of what an assignment writes into, which it would keep from being done in place."""
+    source = node
+    while source.op in MOVEMENT:
+        source = source.src[0]
+    is_part = source is not node and math.prod(node.shape) < math.prod(source.shape)
+    return is_part and any(root.op is Ops.SCATTER and root.src[0] is source for root in roots)
 
 
 def _dying_inputs(layout: Layout, nodes: Sequence[UOp], held: Sequence[bool], stored: set[int]) -> dict[UOp, int]:

@@ -80,3 +80,16 @@ def test_live_buffers_never_overlap_in_the_arena(seed):
         ends = [start + size for start, size in spans]
         assert all(end <= start for end, (start, _) in zip(ends, [*spans[1:], (arena.size, 0)], strict=True))
     assert arena.size < sum(sizes[key] for key in lives) / 2
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: (ops.setitem(ops.setitem(x, 1, ops.getitem(x, 2)), 2, ops.getitem(x, 1)),),
+        lambda x: (ops.setitem(x, 1, ops.sum(ops.getitem(x, 2))),),
+        lambda x: (ops.setitem(x, 1, row := ops.add(ops.getitem(x, 2), 1)), row),
+    ],
+    ids=["swap", "sum", "kept"],
+)
+def test_a_row_that_is_made_of_others_costs_a_few_rows(build):
+    assert written(planned(build, randn(100, 64), updates=[(0, 0)])) <= 4 * 64

@@ -96,6 +96,18 @@ def test_rows_of_a_cache_are_written_in_place_by_one_program():
     assert address(cache) == before
 
 
+def test_rows_that_are_made_of_other_rows_are_written_in_place():
+    x, expected = Tensor(values(6, 3)), values(6, 3)
+    before = address(x)
+    for each in (x, expected):
+        each[1] = each[2] + 1
+        each[0] = each[1]
+        each[3] += each[0]
+        each[:, 1] *= 2
+    assert address(x) == before
+    assert_close(x, expected)
+
+
 def test_overlapping_write():
     x = Tensor([1, 2, 3, 4])
     x[1:] = x[:-1]
