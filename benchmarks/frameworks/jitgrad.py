@@ -31,11 +31,6 @@ def _layer(inputs, hidden):
     return layer
 
 
-def _rows_added(table, rows, values):
-    rows = jg.broadcast_to(rows.reshape((-1,) + (1,) * (values.ndim - 1)), values.shape)
-    return jg.scatter_add(table, rows, values, axis=0)
-
-
 _LSTM = nn.LSTM(1, 1)
 _BY_AXIS = {
     "amin": lambda x, axis: x.min(axis=axis),
@@ -55,14 +50,14 @@ class Jitgrad(Framework):
         permute=jg.permute_dims,
         **functions_of(jg, (*ARRAYS, "eye", "grad", "scan", "topk", "vmap", "zeros")) | _BY_AXIS,
         **functions_of(F, ("conv1d", "relu6", "sigmoid")),
-        add_rows=lambda w, name, rows, values: w[name][0].assign(_rows_added(w[name][0], rows, values)),
+        add_rows=lambda w, name, rows, values: w[name][0].assign(w[name][0].index_add(0, rows, values)),
         astype=lambda x, name: x.astype(getattr(jg, name)),
-        bincount=lambda x, bins: _rows_added(jg.zeros(bins, dtype=jg.int64), x, jg.ones_like(x, dtype=jg.int64)),
+        bincount=lambda x, bins: jg.bincount(x, length=bins),
         concat_channels=lambda images: jg.concat(images, axis=1),
         lstm=_lstm,
         normal=Tensor.randn,
         resize=lambda x, size: F.interpolate(x, size, mode="bilinear"),
-        segment_sum=lambda x, rows, count: _rows_added(jg.zeros((count, *x.shape[1:])), rows, x),
+        segment_sum=jg.segment_sum,
         upsample=lambda x: F.interpolate(x, scale_factor=2),
         nchw=lambda x: x,
     )

@@ -1,6 +1,7 @@
 """Array operations as pure functions from nodes and scalars to nodes. Each topic's `__all__` names its public ones."""
 # ruff: noqa: F403
 
+from jitgrad.ops.counting import *
 from jitgrad.ops.creation import *
 from jitgrad.ops.datatypes import *
 from jitgrad.ops.einstein import *

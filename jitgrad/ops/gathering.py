@@ -6,10 +6,11 @@ from jitgrad.ir import UOp
 from jitgrad.ir.shapes import with_extent
 from jitgrad.ops import nodes
 from jitgrad.ops.arguments import as_axis, common_shape, require_broadcast
+from jitgrad.ops.elementwise import multiply
 from jitgrad.ops.indexing import checked_index
 from jitgrad.ops.promotion import Operand, convert
 
-__all__ = ["scatter", "scatter_add", "take", "take_along_axis"]
+__all__ = ["index_add", "scatter", "scatter_add", "take", "take_along_axis"]
 
 
 def take(x: UOp, indices: UOp, /, axis: int | None = None) -> UOp:
@@ -18,6 +19,17 @@ def take(x: UOp, indices: UOp, /, axis: int | None = None) -> UOp:
         x, axis = nodes.flatten(x), 0
     along = as_axis("take", axis, len(x.shape))
     return nodes.take(x, checked_index("take", indices, x.shape[along]), along)
+
+
+def index_add(x: UOp, /, axis: int, index: UOp, source: Operand, *, alpha: Operand = 1) -> UOp:
+    """`x` with slices added: for `axis=0`, each `alpha * source[i]` is added to `result[index[i]]`."""
+    along = as_axis("index_add", axis, len(x.shape))
+    shape = (*x.shape[:along], *index.shape, *x.shape[along + 1 :])
+    factors = [convert("index_add", each, x.dtype) for each in (source, alpha)]
+    for what, factor in zip(("a source", "alpha"), factors, strict=True):
+        require_broadcast("index_add", what, factor.shape, shape)
+    values = nodes.expand(multiply(*factors), shape)
+    return nodes.add_slices(x, values, checked_index("index_add", index, x.shape[along]), along)
 
 
 def _indices_along(name: str, x: UOp, indices: UOp, axis: int) -> list[UOp]:

@@ -243,12 +243,21 @@ def scatter_add(base: UOp, values: UOp, indices: Sequence[UOp]) -> UOp:
     return UOp(Ops.SCATTER, wide, (base.cast(wide), values.cast(wide), *indices), Ops.ADD).cast(base.dtype)
 
 
-def take(x: UOp, index: UOp, axis: int) -> UOp:
-    """`x` with an axis replaced by those of an index that is in range."""
+def _slices_at(x: UOp, index: UOp, axis: int) -> tuple[UOp, ...]:
     shape = (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
     before = [positions(shape, other) for other in range(axis)]
     after = [positions(shape, other) for other in range(axis + len(index.shape), len(shape))]
-    return gather(x, (*before, along(index, shape, axis), *after))
+    return *before, along(index, shape, axis), *after
+
+
+def take(x: UOp, index: UOp, axis: int) -> UOp:
+    """`x` with an axis replaced by those of an index that is in range."""
+    return gather(x, _slices_at(x, index, axis))
+
+
+def add_slices(x: UOp, values: UOp, index: UOp, axis: int) -> UOp:
+    """`x` with values added where `take` would have read them."""
+    return scatter_add(x, values, _slices_at(x, index, axis))
 
 
 def hits(index: UOp, shape: Shape, axis: int) -> UOp:

@@ -120,8 +120,10 @@ triu = _lift(_ops.triu)
 unstack = _lift(_ops.unstack)
 
 # Indexing
+index_add = _lift(_ops.index_add)
 scatter = _lift(_ops.scatter)
 scatter_add = _lift(_ops.scatter_add)
+segment_sum = _lift(_ops.segment_sum)
 take = _lift(_ops.take)
 take_along_axis = _lift(_ops.take_along_axis)
 

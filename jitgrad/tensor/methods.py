@@ -141,8 +141,10 @@ class Methods(Handle):
     unstack = functions.unstack
 
     # Indexing
+    index_add = functions.index_add
     scatter = functions.scatter
     scatter_add = functions.scatter_add
+    segment_sum = functions.segment_sum
     take = functions.take
     take_along_axis = functions.take_along_axis
 
@@ -150,6 +152,8 @@ class Methods(Handle):
     argsort = functions.argsort
     searchsorted = functions.searchsorted
     sort = functions.sort
+    bincount = selecting.bincount
+    histogram = selecting.histogram
     nonzero = selecting.nonzero
     topk = selecting.topk
     unique_all = selecting.unique_all

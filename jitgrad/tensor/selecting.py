@@ -1,4 +1,4 @@
-"""Selections by value. But for `topk`, their shapes depend on the data: each reads a count, so it cannot be traced."""
+"""Selections and counts by value. Where a shape depends on the data, a count is read, which cannot be traced."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from jitgrad import ops
 from jitgrad.errors import TracingError
 from jitgrad.ir import dtypes
-from jitgrad.ops.arguments import as_axis
+from jitgrad.ops.arguments import as_axis, as_int
 from jitgrad.tensor import functions
 from jitgrad.tensor.creation import arange, asarray, ones, zeros_like
 from jitgrad.tensor.handle import Handle
@@ -19,9 +19,21 @@ from jitgrad.tensor.lifting import lift
 if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor
 
-__all__ = ["nonzero", "repeat", "topk", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
+__all__ = [
+    "bincount",
+    "histogram",
+    "nonzero",
+    "repeat",
+    "topk",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+]
 
 _places_of_top, _true_places_first, _repeat = lift(ops.places_of_top), lift(ops.true_places_first), lift(ops.repeat)
+_counts_in_bins, _even_histogram = lift(ops.counts_in_bins), lift(ops.even_histogram)
+_histogram_between = lift(ops.histogram_between)
 
 
 class TopK(NamedTuple):
@@ -55,13 +67,13 @@ def topk(x: Any, /, k: int, axis: int = -1, largest: bool = True) -> TopK:
     return TopK(functions.take_along_axis(x, indices, axis), indices)
 
 
-def _extent(name: str, count: Tensor) -> int:
+def _extent(name: str, count: Tensor, remedy: str = "`where`, `sort` or `topk`") -> int:
     try:
         return int(count)
     except TracingError:
         raise TracingError(
             f"{name}: the shape that this selects depends on the values of a traced tensor. Call it outside the traced "
-            "function, or keep the shape fixed with `where`, `sort` or `topk`"
+            f"function, or keep the shape fixed with {remedy}"
         ) from None
 
 
@@ -125,6 +137,36 @@ def unique_inverse(x: Any, /) -> UniqueInverse:
 def unique_values(x: Any, /) -> Tensor:
     """The distinct values in order. Each NaN is distinct."""
     return _unique("unique_values", x).values
+
+
+def bincount(x: Any, /, weights: Any = None, minlength: int = 0, *, length: int | None = None) -> Tensor:
+    """How often each integer from 0 on occurs in a vector, or the sum of its `weights`.
+
+    The result reaches to the largest value, and has at least `minlength` elements. Or else it has `length`, which `jit`
+    needs. A negative value, or one that `length` has no room for, raises IndexError.
+    """
+    x, least = asarray(x), as_int("bincount", "minlength", minlength)
+    if least < 0:
+        raise ValueError(f"bincount: minlength cannot be negative, but is {least}")
+    if length is None:
+        largest = _extent("bincount", x.max(), "`length=`") if x.size and not x.dtype.is_float else -1
+        length = max(largest + 1, least)
+    return _counts_in_bins(x, weights, length)
+
+
+def histogram(
+    x: Any, /, bins: Any = 10, range: tuple[float, float] | None = None, density: bool = False, weights: Any = None
+) -> tuple[Tensor, Tensor]:
+    """How many values fall in each bin, or the sum of their `weights`, and the edges of the bins.
+
+    `bins` is the edges, or a number of even bins over `range`, which by default is that of the values. A bin includes
+    its lower edge, and the last its upper one too. With `density`, the result integrates to 1.
+    """
+    if isinstance(bins, list | tuple) or getattr(bins, "ndim", 0):
+        counts, edges = _histogram_between(x, bins if isinstance(bins, Handle) else np.asarray(bins), weights, density)
+    else:
+        counts, edges = _even_histogram(x, bins, range, weights, density)
+    return counts, edges
 
 
 def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
