@@ -15,6 +15,7 @@ from jitgrad.ops.manipulation import matrix_transpose
 from jitgrad.ops.neural.activations import Hardtanh, LogSoftmax, Relu, Sigmoid, Softmax, sigmoid, softmax
 from jitgrad.ops.neural.attention import Attention
 from jitgrad.ops.neural.convolution import Convolution, Sliding, TransposedConvolution, WeightGradient
+from jitgrad.ops.neural.interpolation import PLACE_ERROR, Resample
 from jitgrad.ops.neural.losses import BinaryCrossEntropy, Surprise, class_axis
 from jitgrad.ops.neural.normalization import Normalize
 from jitgrad.ops.neural.pooling import FirstMaximum
@@ -104,6 +105,11 @@ def _first_maximum(ctx: UOp, y: UOp) -> Gradients:
     return places.cast(dtypes.int32).eq(winners).where(nodes.along(ctx, patches.shape, 0), 0), None
 
 
+def _resample(ctx: UOp, y: UOp) -> Gradients | None:
+    extent = y.src[0].shape[y.arg.axis]
+    return (y.arg.transposed(ctx, extent),) if upper(extent) * PLACE_ERROR <= 1 else None
+
+
 def _slid(kind: type[Sliding], y: UOp, like: UOp, *sources: UOp) -> UOp:
     """A composite with the windows of `y` and the shape of `like`."""
     return nodes.composite(kind(like.shape, y.arg.slides, y.arg.groups), *sources)
@@ -185,6 +191,7 @@ composite_rules = PatternMatcher(
         (_composite(Normalize), _normalize),
         (_composite(Attention), _attention),
         (_composite(FirstMaximum), _first_maximum),
+        (_composite(Resample), _resample),
         (_composite(Convolution), _convolution),
         (_composite(TransposedConvolution), _transposed_convolution),
         (_composite(WeightGradient), _weight_gradient),

@@ -17,8 +17,9 @@ from jitgrad.schedule.axes import Axes
 from jitgrad.schedule.contraction import contiguous_axis, main_load, streamed_matrix
 from jitgrad.schedule.cost import HEAVY, OP_COSTS
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
-from jitgrad.schedule.ranges import extent_of, is_open, is_tiny, kept_extent, points, stride_of
+from jitgrad.schedule.ranges import estimate, extent_of, is_open, is_tiny, kept_extent, points, stride_of
 from jitgrad.tile.builder import CACHE_LINE
+from jitgrad.tile.picking import picked_rows
 from jitgrad.tile.sweeps import RUN_LENGTH, stored_in_passing
 
 MAX_UNROLLED = 49
@@ -55,13 +56,14 @@ class SweepPlanner:
         for matrix in self.streamed[:1] if not axes.deciding else ():  # each part of it meets all the vectors at once
             self.order = sorted(self.order, key=lambda axis: axis not in axes.rows & matrix.ranges)
         self.vectors = self._vector_axes()
-        self.free = [axis for axis in self.order if self.costs.is_free(axis) and axis not in self.vectors]
-        self.rows = self._transposed_rows() or self._scattered_rows() or self._tile_rows()
+        self.free = [a for a in self.order if self.costs.is_free(a) and a not in (*self.vectors, *axes.around_order)]
+        self.rows = self._transposed_rows() or self._tile_rows()
         self.cycles = self.costs.total(self.vectors[0] if self.vectors else None, self.rows) / INSTRUCTIONS_A_CYCLE
 
     def _vector_axes(self) -> list[UOp]:
         """The best axis, and others that help and never meet it in one loop nest."""
         fixed = {*self.axes.in_order, *self.axes.around_order, *self.axes.deciding}
+        fixed -= {self.axes.unrollable_in_order} & set(self.order[-1:])
         costs = {axis: self.costs.total(axis, {}) for axis in reversed(self.order) if axis not in fixed}
         scalar, nests = self.costs.total(None, {}), set(self.scopes.values())
         helpful = sorted((axis for axis in costs if costs[axis] < scalar), key=lambda axis: costs[axis])
@@ -90,11 +92,6 @@ class SweepPlanner:
                 if (partner := self.costs.turned_with(access, axis)) and partner in self.free:
                     return {partner: min(self.costs.lanes, 16, _power_of_two_from(points([partner])))}
         return {}
-
-    def _scattered_rows(self) -> dict[UOp, int]:
-        """A scatter along rows stays in the cache, where counting its steps would take a third of its time."""
-        axis = self.axes.unrollable_in_order
-        return {axis: min(4, points([axis]))} if axis and self.axes.around_order and axis is self.order[-1] else {}
 
     def _tile_rows(self) -> dict[UOp, int]:
         whole: dict[UOp, int] = {}
@@ -209,7 +206,8 @@ class SweepPlanner:
 
     def _tiles_per_task(self, sizes: Mapping[UOp, int]) -> dict[UOp, int]:
         """For each axis that is cut into tasks."""
-        parallel = {axis: sizes[axis] for axis in self.order if axis in self.axes.rows}
+        outer = self.axes.around_order if points(self.axes.around_order) >= self.target.cores else self.axes.rows
+        parallel = {axis: sizes[axis] for axis in self.order if axis in outer}
         waiting = sum(points(load.ranges) * load.dtype.itemsize for load in self.streamed) / MEMORY_BYTES_A_CYCLE
         cycles = max(self.cycles, waiting, 1)
         counts = cut(parallel, tasks_wanted(cycles, self.target))
@@ -231,5 +229,7 @@ class SweepPlanner:
             *(Loop(axis, Kind.VECTOR, count) for axis, count in lanes.items()),
         )
         packed = (Stage(e, Place.PROGRAM, a) for e in self.kernel.loads for a in lanes if self.costs.packs(e, a))
-        prefetch = bool(self.streamed) or self._revisits_rows()
+        tables = (access.src[0] for access, _ in picked_rows(self.kernel.nodes))
+        distant = any(estimate(table.arg.size) * table.dtype.itemsize > self.target.l2_bytes for table in tables)
+        prefetch = bool(self.streamed) or distant or self._revisits_rows()
         return Schedule(loops, (*packed, *self._kept_values(sizes)), prefetch=prefetch)

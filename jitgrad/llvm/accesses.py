@@ -10,6 +10,7 @@ from jitgrad.llvm.indices import index_value, mask_constant, parts_of, row_addre
 from jitgrad.llvm.text import Code, constant, suffix_of, type_of
 from jitgrad.llvm.threads import load_rows, store_rows
 from jitgrad.llvm.values import Scopes, Shape, Value, lanes_of
+from jitgrad.llvm.windows import gather_by_windows, has_windows
 
 MAX_SHUFFLED_STEP = 4
 """Up to this far apart, moving all the elements between and shuffling beats moving each lane alone."""
@@ -129,6 +130,8 @@ def _rows(scopes: Scopes, node: UOp, mask: Value, shape: Shape, least_depth: int
 
 
 def _load_vectors(scopes: Scopes, node: UOp, mask: Value, shape: Shape) -> Value:
+    if not parts_of(node.src[1], shape).is_regular and has_windows(scopes, node, shape):
+        return gather_by_windows(scopes, node, mask, shape)
     rows, depth = _rows(scopes, node, mask, shape, scopes.guard_depth)
     values = []
     for row in rows:  # the rows of a stencil's tile share most of their loads

@@ -44,17 +44,21 @@ class Axes:
 
     @cached_property
     def unrollable_in_order(self) -> UOp | None:
-        """The innermost of those, unless the scatter adds: a tile's rows are stored in turn, but loaded all at once."""
-        return self.in_order[-1] if self.in_order and not self.kernel.body.src[0].arg.accumulate else None
+        """The innermost of those. On a CPU it may run in tiles, whose writes are then made one by one."""
+        return self.in_order[-1] if self.in_order else None
 
     @cached_property
     def around_order(self) -> frozenset[UOp]:
-        """A scatter's axes that lie further apart in its updates than those in order, and so are best run outside."""
-        source = main_load(self.kernel.body) if self.in_order else None
-        if source is None:
+        """A scatter's axes that lie further apart in its updates than those in order, and so are best run outside.
+
+        So are those that only share the updates out.
+        """
+        if not self.in_order:
             return frozenset()
-        furthest = max(distance(source, axis) for axis in self.in_order)
-        return frozenset(axis for axis in self.stored if distance(source, axis) > furthest > 0)
+        source, free = main_load(self.kernel.body), set(self.stored).difference(self.in_order)
+        furthest = max(distance(source, axis) for axis in self.in_order) if source else 0
+        apart = (axis for axis in free if source and distance(source, axis) > furthest > 0)
+        return frozenset(free - self.kernel.body.src[0].src[1].ranges).union(apart)
 
     @cached_property
     def deciding(self) -> frozenset[UOp]:

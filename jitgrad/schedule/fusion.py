@@ -13,7 +13,7 @@ from jitgrad.ir.payloads import Index
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load, streamed_matrix
-from jitgrad.schedule.cost import MAX_FOLDS, MAX_NODES, is_worth_sharing, length_of
+from jitgrad.schedule.cost import MAX_FOLDS, MAX_NODES, SERIAL_POINTS, is_worth_sharing, length_of
 from jitgrad.schedule.packing import constant_buffers
 from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail
 from jitgrad.schedule.ranges import TINY_EXTENT, estimate, extent_of, is_tiny, new_range, nodes_of, points, reindex
@@ -23,6 +23,8 @@ LOOK_BACK = 48
 """How many steps back a partner is sought, which keeps the pass linear."""
 MAX_STREAMS = 16
 """Beyond this many buffers at once, the prefetchers and the registers for addresses run out."""
+TABLE_REUSE = 8
+"""A table that is made of positions alone stays one if each entry is read so often, or each row would work it out."""
 
 
 def fuse_kernels(plan: Plan, target: Target) -> Plan:
@@ -87,6 +89,8 @@ def _may_join(early: Kernel, late: Kernel, writers: Counter[UOp], target: Target
         return False
     if any(writers[memory] > 1 for memory in passed) or late.writes & (early.reads | early.writes):
         return False
+    if not early.reads and _domain(late.body) > max(TABLE_REUSE * _domain(early.body), SERIAL_POINTS):
+        return False
     streams = (early.reads | late.reads | early.writes | late.writes) - passed
     if _length(early.body) + _length(late.body) > MAX_NODES or folds > MAX_FOLDS:
         return False
@@ -100,6 +104,10 @@ def _may_join(early: Kernel, late: Kernel, writers: Counter[UOp], target: Target
 @lru_cache(maxsize=2 * LOOK_BACK)
 def _length(body: UOp) -> int:
     return sum(map(length_of, body.toposort()))
+
+
+def _domain(body: UOp) -> int:
+    return max(points(store.bound_ranges) for store in body.src)
 
 
 @lru_cache(maxsize=2 * LOOK_BACK)

@@ -5,12 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence, Set
 
 from jitgrad.ir import UOp
+from jitgrad.ir.affine import index_of, terms_of
 from jitgrad.ir.target import Target
 from jitgrad.schedule.contraction import Contraction, main_load
-from jitgrad.schedule.ranges import distance, extent_of, stride_of
+from jitgrad.schedule.ranges import estimate, extent_of, stride_of
 
 LAST_AXIS_BIAS = 0.95
 """Row-major order is kept unless another saves this much, since readers that reshape prefer it."""
+
+
+def _pitch(access: UOp, axis: UOp) -> int:
+    """How far apart the elements along an axis lie, or those of the source's axis that it picks from."""
+    if (stride := stride_of(access, axis)) is not None:
+        return abs(estimate(stride))
+    terms = terms_of(index_of(access.src[1])).items()
+    return max(abs(coefficient) for product, coefficient in terms if any(axis in atom.ranges for atom in product))
 
 
 def choose_order(
@@ -32,5 +41,5 @@ def choose_order(
         beside = {place for place in order if source and place not in costs and stride_of(source, live[place]) == width}
         order.sort(key=lambda place: (place == best, place in beside))
     elif (source := main_load(value)) and all(axis in source.src[1].ranges for axis in live.values()):
-        order.sort(key=lambda place: -distance(source, live[place]))
+        order.sort(key=lambda place: -_pitch(source, live[place]))
     return order if drop_dead else [place for place in range(len(axes)) if place not in live] + order

@@ -131,7 +131,7 @@ def _tile_faults(axes: Axes, schedule: Schedule, target: Target) -> Iterator[str
         lanes = schedule.count(axis, Kind.VECTOR)
         if lanes & (lanes - 1) or lanes > target.vector_bytes:
             yield f"a vector must have a power of two of lanes, up to {target.vector_bytes}, not {lanes}"
-        stores_in_turn = axis is axes.unrollable_in_order and lanes == 1 and not target.is_gpu
+        stores_in_turn = axis is axes.unrollable_in_order and not target.is_gpu
         if tile_size(schedule, axis) > 1 and axis in axes.in_order and not stores_in_turn:
             yield f"{_name(axis)} must run one step at a time: its writes may collide"
         if tile_size(schedule, axis) > 1 and axis in axes.deciding:

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from jitgrad.ir import DType, Ops, UOp, dtypes
-from jitgrad.ir.affine import all_of, ceil_div, index_of, node_of, nonnegative
+from jitgrad.ir.affine import all_of, ceil_div, index_of, node_of, nonnegative, substitute
 from jitgrad.ir.payloads import Write
+from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.atomics import scatter_atomically
+from jitgrad.schedule.contraction import contiguous_axis
 from jitgrad.schedule.cost import SERIAL_POINTS
 from jitgrad.schedule.plan import Kernel, Plan, Step
 from jitgrad.schedule.ranges import (
@@ -32,6 +34,10 @@ MANY_COLLISIONS = 1024
 """With this many updates in order, adding each to a float32 total could lose more than a blocked sum does."""
 APART = 16
 """Elements between two threads' copies, so that they share no cache line."""
+SHORTEST_ROW = 16
+"""A thread passes over another's row in about the time that it takes to write one of so many elements."""
+MOST_OWNERS = 8
+"""Each reads all the indices, so more of them gain little."""
 
 
 def block_ordered(plan: Plan, target: Target) -> Plan:
@@ -77,27 +83,46 @@ def _scatter(kernel: Kernel, plan: Plan, target: Target) -> Iterator[Step]:
     """Each block of the updates adds into a wide copy of its own, and the copies are summed in turn."""
     (written,) = kernel.body.src
     memory, index, value, mask, *axes = written.src
-    ordered, size = axes[: written.arg.ordered], memory.arg.size
+    ordered, size, dtype = axes[: written.arg.ordered], memory.arg.size, _wide(Ops.ADD, memory.dtype)
     room = 2 * points(axes) // max(estimate(size), 1)
-    if not written.arg.accumulate or points(ordered) < MANY_COLLISIONS or not room:
-        yield kernel
+    parts = min(target.cores, room // 8, points(axes) // 4096)
+    if _owned(written, target) is not written and estimate(size) * dtype.itemsize > target.l2_bytes:
+        parts = 1
+    pays = parts > 1 or (room and dtype is not memory.dtype)
+    if not written.arg.accumulate or points(ordered) < MANY_COLLISIONS or not pays:
+        yield replace(kernel, body=sink([_owned(written, target)]))
         return
-    numbers, cut = unused_numbers(kernel.body), max(ordered, key=lambda axis: points([axis]))
-    chunk = -(-points([cut]) // max(1, min(target.cores, room // 8, points(axes) // 4096)))
-    part, inner = new_range(next(numbers), ceil_div(extent_of(cut), chunk)), new_range(next(numbers), chunk)
-    place = index_of(part) * chunk + index_of(inner)
-    inside = nonnegative(extent_of(cut) - 1 - place)
-    dtype, stride = _wide(Ops.ADD, memory.dtype), size + APART
-    copies = plan.new_buffer(dtype, extent_of(part) * stride)
+    shares: list[UOp] = []
+    if parts > 1:
+        numbers, cut = unused_numbers(kernel.body), max(ordered, key=lambda axis: points([axis]))
+        chunk = -(-points([cut]) // parts)
+        part, inner = new_range(next(numbers), ceil_div(extent_of(cut), chunk)), new_range(next(numbers), chunk)
+        place = index_of(part) * chunk + index_of(inner)
+        inside = nonnegative(extent_of(cut) - 1 - place)
+        index, value, mask = (
+            guard_loads(reindex(e, {cut: node_of(place)}), inner, inside) for e in (index, value, mask)
+        )
+        shares, ordered, mask = [part], [inner if axis is cut else axis for axis in ordered], all_of((mask, inside))
+    start = dense_offset(shares) * (size + APART)
+    copies = plan.new_buffer(dtype, element_count(tuple(map(extent_of, shares))) * (size + APART))
     everywhere, element = new_range(0, copies.arg.size), new_range(0, size)
     zeros = store(copies, index_of(everywhere), UOp.const(dtype, 0), [everywhere])
     yield Kernel.of(zeros, like=kernel, reason="threads share a long scatter")
-    index, value, mask = (
-        guard_loads(reindex(each, {cut: node_of(place)}), inner, inside) for each in (index, value, mask)
-    )
-    in_order, mask = [inner if axis is cut else axis for axis in ordered], all_of((mask, inside))
-    at, how = index_of(part) * stride + index_of(index), Write(True, len(in_order))
-    updates = store(copies, at, value.cast(dtype), [*in_order, part, *axes[len(ordered) :]], mask, how)
-    yield Kernel.of(updates, like=kernel, reason="threads share a long scatter")
-    total = fold(Ops.ADD, load(copies, index_of(part) * stride + index_of(element)), [part]).cast(memory.dtype)
+    axes, how = [*ordered, *shares, *axes[written.arg.ordered :]], Write(True, len(ordered))
+    updates = store(copies, start + index_of(index), value.cast(dtype), axes, mask, how)
+    yield Kernel.of(_owned(updates, target), like=kernel, reason="threads share a long scatter")
+    total = fold(Ops.ADD, load(copies, start + index_of(element)), shares).cast(memory.dtype)
     yield replace(kernel, body=sink([store(memory, dense_offset([element]), total, [element], how=Write(True))]))
+
+
+def _owned(written: UOp, target: Target) -> UOp:
+    """A scatter of whole rows with one more range, for the threads: each goes through all, and writes its own part."""
+    memory, index, value, mask, *axes = written.src
+    row, apart = contiguous_axis(written), axes[written.arg.ordered :]
+    owners = min(target.cores, MOST_OWNERS, points(axes) // SERIAL_POINTS)
+    if row is None or apart != [row] or len(axes) == 1 or points(apart) < SHORTEST_ROW or owners < 2:
+        return written
+    owner, share = new_range(next(unused_numbers(written)), owners), ceil_div(memory.arg.size, owners)
+    place = node_of(substitute(index_of(index), {row: 0}) - index_of(owner) * share)
+    own = place.bitcast(dtypes.uint64) < node_of(share).cast(dtypes.uint64)
+    return store(memory, index_of(index), value, [*axes, owner], all_of((mask, own)), written.arg)

@@ -30,14 +30,13 @@ from jitgrad.tile.builder import (
     shape_of,
     thread_number,
 )
+from jitgrad.tile.picking import PREFETCH_BYTES, fetch_rows, picked_rows, store_in_turn
 from jitgrad.tile.scope import Scope
 from jitgrad.tile.threads import Exchanges, Team, across, running
 from jitgrad.tile.walk import Binding, Block, Interior, Remainder, Tile, Walk, interior_of
 
 RUN_LENGTH = 32
 """How many floats are added in turn before they join a wider total. 32 times 0.1 is within 3e-7 in float32."""
-PREFETCH_BYTES = 4096
-"""How far ahead to fetch: what one core reads while memory answers, with some to spare."""
 MAX_SPLIT_NODES = 300
 """A longer kernel is not written twice more to run its interior without masks."""
 
@@ -100,13 +99,16 @@ class Sweeps:
         self.scan = next((node for node in nodes if node.op is Ops.SCAN), None)
         self.in_order = set(body.src[0].bound_ranges[: body.src[0].arg.ordered])
         self.rows = row_axes(body) - set(self.scan.src[1:] if self.scan else ())
+        self.skipped = self._skipped_axes()
+        self.picked = picked_rows(nodes) if schedule.prefetch else []
+        self.fetched: set[Scope] = set()
         self.passing = {} if self.in_blocks else stored_in_passing(body)
 
     def lower(self, builder: Builder) -> None:
         """Rows of a run-time length are written twice: with their stages, and without for those too long to keep."""
 
         def run(sweeps: Sweeps, _: Index, state: State) -> State:
-            sweeps._nest(Scope(builder), self.rows, self.body.src, sweeps._row)
+            sweeps._nest(Scope(builder), self.rows - self.skipped, self.body.src, sweeps._row)
             return state
 
         fits: Index = 1
@@ -117,6 +119,13 @@ class Sweeps:
         if fits != 1:
             builder.loop(fits, 1, partial(run, Sweeps(self.body, replace(self.schedule, stages=()), self.blocks)))
 
+    def _skipped_axes(self) -> frozenset[UOp]:
+        """The innermost axes of a CPU's scatter, if its mask is one flag for them all. A branch goes around them."""
+        mask = self.body.src[0].src[3]
+        inner = frozenset(itertools.takewhile(lambda axis: axis not in mask.ranges, reversed(self.order)))
+        is_flag = mask.ranges and all(self.tiles[axis].size == 1 for axis in mask.ranges | self.in_order)
+        return inner if self.in_order and is_flag and not self.in_blocks and inner <= self.rows else frozenset()
+
     def _ordered(self, axes: Iterable[UOp]) -> list[UOp]:
         return sorted(axes, key=self.order.index)
 
@@ -126,7 +135,13 @@ class Sweeps:
             return ()
 
         roots = [source for store in stores for source in store.src[1:4]]
-        scope.nest(self._ordered(axes), self._walk, inner, before=partial(self._run_folds, roots))
+        scope.nest(self._ordered(axes), self._walk, inner, before=partial(self._prepare, roots))
+
+    def _prepare(self, roots: Sequence[UOp], scope: Scope, coming: Sequence[UOp]) -> None:
+        if scope not in self.fetched:  # each of a row's sweeps begins in its scope
+            self.fetched.add(scope)
+            fetch_rows(scope, self.picked, self.body.src[0].src[3] if self.skipped else TRUE)
+        self._run_folds(roots, scope, coming)
 
     def _walk(self, scope: Scope, axis: UOp) -> Walk:
         tile, extent = self.tiles[axis], scope.index(extent_of(axis))
@@ -137,7 +152,8 @@ class Sweeps:
         if scope.on_border:
             return replace(walk, remainder=Remainder.ALWAYS)
         turned = tile.lanes == 1 and tile.rows >= 8  # a transpose needs all its rows
-        interior = None if axis in self.in_order else self._interior(scope, axis)
+        interior = self._interior(scope, axis)
+        interior = None if interior and interior.start != 0 and axis in self.in_order else interior  # borders run last
         return replace(walk, interior=interior, remainder=Remainder.SAME if turned else Remainder.SMALLER)
 
     def _interior(self, scope: Scope, axis: UOp) -> Interior | None:
@@ -147,6 +163,10 @@ class Sweeps:
     def _row(self, scope: Scope) -> None:
         if self.scan:
             self._run_scan(scope, self.scan)
+        elif any(self.tiles[axis].size > 1 for axis in self.in_order):
+            store_in_turn(scope, self.body.src[0])
+        elif self.skipped:
+            self._scatter_row(scope, self.body.src[0])
         else:
             sweeps: dict[frozenset[UOp], list[UOp]] = {}
             for store in (store for store in self.body.src if store not in self.passing):
@@ -154,6 +174,16 @@ class Sweeps:
             for axes, stores in sweeps.items():
                 self._nest(scope, axes, stores, partial(Scope.store, stores=stores, only=self._writers(scope, axes)))
         scope.staged.clear()
+
+    def _scatter_row(self, scope: Scope, written: UOp) -> None:
+        memory, index, value, mask, *axes = written.src
+        stores = [written.replace(src=(memory, index, value, TRUE, *axes))]
+
+        def write(_: Index, state: State) -> State:
+            self._nest(scope, self.skipped, stores, partial(Scope.store, stores=stores))
+            return state
+
+        scope.builder.loop(0, index_of(scope.value(mask).cast(dtypes.int64)), write)
 
     def _writers(self, scope: Scope, axes: Iterable[UOp]) -> UOp:
         """What a whole group computes alike, one of its threads stores."""

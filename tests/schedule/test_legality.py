@@ -125,7 +125,7 @@ def test_colliding_writes():
     found = kernels_of(lambda x, at, v: ops.setitem(x, at, ops.matrix_transpose(v)), (5,), places, (7, 9))
     kernel, plain, a, b = parts(found[-1])
     refuses(kernel, plain.parallel(a), "writes may collide")
-    refuses(kernel, plain.vectorize(b, 4), "writes may collide")
+    refuses(kernel, plain.vectorize(a, 4), "writes may collide")
     refuses(kernel, plain.reorder(b, a), "keep their order")
 
 

@@ -1,0 +1,98 @@
+"""Gathers and scatters: how they are shared out and vectorised, and their answers beside NumPy's."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from jitgrad import ops
+from jitgrad.engine.pipeline import build_tiles
+from jitgrad.ir import Ops
+from jitgrad.schedule.loops import Kind
+from jitgrad.schedule.ranges import nodes_of, stride_of
+from tests.engine.running import TARGETS, VERIFY, job_for, randn, run_native, trace
+from tests.schedule.test_inplace import written
+from tests.schedule.test_kernel_counts import TARGET, planned
+
+EACH_TARGET = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+
+
+def places(count, *shape):
+    return np.random.default_rng(count).integers(0, count, shape)
+
+
+def run(build, *arrays, target=TARGET):
+    return run_native(job_for(trace(build, *arrays), target), arrays)[0]
+
+
+def scatter_of(plan):
+    (kernel,) = (kernel for kernel in plan.kernels() if kernel.body.src[0].arg.ordered)
+    return kernel
+
+
+def test_a_count_reads_its_values_once_in_vectors_on_both_threads():
+    def build(x):
+        return ops.counts_in_bins(ops.astype(ops.clip(ops.multiply(x, 20), 0, 49), "int32"), None, 50)
+
+    x = randn(20_011)
+    plan = planned(build, x)
+    kernel = scatter_of(plan)
+    assert [each for each in plan.kernels() if plan.inputs[0] in each.reads] == [kernel]
+    assert kernel.schedule.axes(Kind.THREAD) and kernel.schedule.axes(Kind.VECTOR)
+    np.testing.assert_array_equal(run(build, x), np.bincount(np.clip(x * 20, 0, 49).astype(int)))
+
+
+@EACH_TARGET
+@pytest.mark.parametrize("shape", [(5,), (1037,), (7, 131)])
+def test_writes_that_collide_within_a_vector_keep_their_order(shape, target):
+    base, at, values = randn(*shape[:-1], 3), places(3, *shape), randn(*shape, seed=1)
+    key, last, summed = (*np.indices(shape)[:-1], at), base.copy(), base.astype(np.float64)
+    last[key] = values
+    np.add.at(summed, key, values)
+    np.testing.assert_array_equal(run(ops.scatter, base, at, values, target=target), last)
+    np.testing.assert_allclose(run(ops.scatter_add, base, at, values, target=target), summed, atol=1e-4)
+
+
+@pytest.mark.parametrize("cores", [2, 3])
+@pytest.mark.parametrize("rows", [7001, 40_000])
+def test_threads_own_the_rows_of_a_large_table_and_fetch_them_early(rows, cores):
+    def build(table, at, values):
+        return ops.index_add(table, 0, at, values)
+
+    target = replace(TARGET, cores=cores)
+    arrays = table, at, values = randn(rows, 41), places(rows, 5003) - rows // 2, randn(5003, 41, seed=1)
+    kernel = scatter_of(planned(build, *arrays, target=target))
+    (owner,) = kernel.schedule.axes(Kind.THREAD)
+    assert stride_of(kernel.body.src[0], owner) == 0
+    assert nodes_of(build_tiles(kernel, target, VERIFY).body, Ops.PREFETCH)
+    summed, last = table.astype(np.float64), table.copy()
+    np.add.at(summed, at, values)
+    last[at] = values
+    np.testing.assert_allclose(run(build, *arrays, target=target), summed, atol=1e-5)
+    np.testing.assert_array_equal(run(ops.setitem, *arrays, target=target), last)
+
+
+@EACH_TARGET
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+@pytest.mark.parametrize("step", [0.3, 1, 1.9, 2.2, -1])
+def test_gathers_of_places_that_lie_close_together(step, dtype, target):
+    x = (100 * randn(3, 301)).astype(dtype)
+    at = (np.arange(333) * step).astype(np.int32) % 301
+
+    def build(x, at):
+        taken = ops.take(x, at, axis=1)
+        return ops.pad(ops.add(ops.multiply(ops.add(taken, 1), taken), 2), ((0, 0), (3, 5)))
+
+    expected = np.pad((x[:, at].astype(np.float64) + 1) * x[:, at] + 2, ((0, 0), (3, 5)))
+    np.testing.assert_allclose(run(build, x, at, target=target), expected, rtol=1e-6, atol=1e-5)
+
+
+def test_shrinking_an_image_stores_nothing_but_its_tables():
+    plan = planned(lambda x: ops.interpolate(x, (150, 170), mode="bilinear"), randn(1, 3, 240, 270))
+    assert written(plan) == 3 * 150 * 170 + 4 * (150 + 170)
+
+
+def test_what_is_gathered_along_its_rows_keeps_its_layout():
+    plan = planned(lambda x: ops.interpolate(x, (150, 170), mode="bilinear"), randn(1, 3, 70, 80))
+    stores = [store for kernel in plan.kernels() for store in kernel.body.src]
+    assert all(stride_of(store, store.bound_ranges[-1]) == 1 for store in stores)
