@@ -1,4 +1,4 @@
-"""The gradient of a scan: takes the scan and its results' gradients, and gives a scan the other way.
+"""Takes a scan, and gives its gradient as a scan the other way, or itself with some products done ahead of it.
 
 The forward scan records what it carried and its costly products, and each backward step computes the rest again. The
 gradient of what all steps share, such as a weight, is summed after the loop where that is cheaper.
@@ -10,10 +10,11 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from jitgrad.autodiff.batching import batch
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import upper
-from jitgrad.ir.opcodes import MOVEMENT
-from jitgrad.ir.payloads import Function
+from jitgrad.ir.affine import lower, upper
+from jitgrad.ir.opcodes import ELEMENTWISE, MOVEMENT
+from jitgrad.ir.payloads import Function, Param
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.uop import sink, toposort
 from jitgrad.ops import nodes
@@ -21,6 +22,7 @@ from jitgrad.ops.contraction import Contraction
 from jitgrad.ops.control import Scan, call, function_of, inline, is_stacked, zeros
 from jitgrad.ops.neural.convolution import Convolution
 from jitgrad.ops.neural.layers import Linear
+from jitgrad.rewrite import PatternMatcher, UPat
 
 Pullback = Callable[[Function, Sequence[int], Sequence[int]], Function]
 """Takes a function, the numbers of some results, and those of some parameters. Gives the function that takes the same
@@ -32,6 +34,9 @@ _DEEP = 32
 """A product with this many terms in each sum costs more to compute again than to write and read."""
 _SMALL = 1 << 16
 """The elements of a running total that surely stays in the cache."""
+_FEW_ROWS, _MANY_STEPS = 8, 8
+"""Reading the weight sets the pace of a product with so few rows, and so many steps together have enough."""
+_PLAIN = ELEMENTWISE | MOVEMENT | {Ops.PARAM, Ops.CONST}
 _LINEAR = MOVEMENT | {Ops.ADD, Ops.SUB, Ops.NEG, Ops.CONCAT}
 
 
@@ -155,3 +160,32 @@ def scan_gradient(node: UOp, seeds: Mapping[int, UOp], wanted: Sequence[int], pu
     values = [*finals[: len(flowing)], *sums, *map(stacks.__getitem__, slices)]
     found = dict(zip(flowing + summed + sliced, values, strict=True))
     return [found[number].cast(params[number].dtype) for number in wanted]
+
+
+def _is_thin(product: UOp, varying: Mapping[UOp, None]) -> bool:
+    """Whether a node multiplies a few rows by what all steps share, and its result is not far larger than those."""
+    rows = [source for source in product.src if source in varying]
+    if not isinstance(product.arg, Contraction | Linear) or len(rows) != 1 or (terms := _terms(product)) < _DEEP:
+        return False
+    return terms <= _size(rows) <= _FEW_ROWS * terms and _DEEP <= _size([product]) <= _ROOM**2 * _size(rows)
+
+
+def _products_ahead(node: UOp) -> UOp | None:
+    """A thin product that needs no carry, such as a recurrent cell's of its input, is done for all steps at once."""
+    scan, params, results = node.arg, node.arg.function.params, node.arg.function.results
+    sliced = _varying(results, (param for param, x in zip(params, node.src, strict=True) if is_stacked(x, param)))
+    ready, products = set[UOp](), list[UOp]()
+    for each in toposort(results) if lower(scan.shape[0]) >= _MANY_STEPS else ():
+        if ready.issuperset(each.src) and each.op in _PLAIN and each not in params[: scan.carried]:
+            ready.add(each)
+        elif ready.issuperset(each.src) and _is_thin(each, sliced):
+            products.append(each)
+    if not products:
+        return None
+    stacks = batch(Function(params, tuple(products)), node.src, scan.shape[0])
+    added = {x: UOp(Ops.PARAM, x.dtype, (), Param(number, x.shape)) for number, x in enumerate(products, len(params))}
+    function = Function((*params, *added.values()), sink(results).substitute(added).src)
+    return node.replace(src=(*node.src, *stacks), arg=replace(scan, function=function))
+
+
+products_ahead = PatternMatcher([(UPat.composite(Scan).named("node"), _products_ahead)])

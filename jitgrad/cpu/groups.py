@@ -11,6 +11,8 @@ from jitgrad.cpu.targets import host_target
 from jitgrad.llvm.procedures import WORD_BYTES, Procedure, Word
 from jitgrad.runtime.program import Launch, Operand
 
+_NOWHERE = Operand("literal")
+
 
 class Source(IntEnum):
     """What is added to an operand of a member."""
@@ -31,9 +33,19 @@ class Member:
     operands: Sequence[tuple[Source, Operand]]
 
 
-def launch_group(members: Sequence[Member], tasks: int, temporary_bytes: int) -> Launch:
+@dataclass(frozen=True)
+class Rounds:
+    """A task runs its members `at_once` times, or what is left of the `total` after the count at `done`, if any."""
+
+    done: Operand = _NOWHERE
+    at_once: int = 1
+    total: int = 1
+
+
+def launch_group(members: Sequence[Member], tasks: int, temporary_bytes: int, rounds: Rounds) -> Launch:
     """The members' own scratch lies after the temporaries."""
-    words = [Operand("literal", temporary_bytes), Operand("literal", len(members))]
+    words = [Operand("literal", each) for each in (temporary_bytes, len(members), rounds.at_once, rounds.total)]
+    words.append(rounds.done)
     for member in members:
         words += Operand("literal", member.address), Operand("literal", len(member.operands))
         for source, operand in member.operands:
@@ -43,8 +55,11 @@ def launch_group(members: Sequence[Member], tasks: int, temporary_bytes: int) ->
 
 def run_group(code: Procedure, words: Word, first: Word, end: Word, scratch: Word) -> None:
     operands = code.stack(host_target().max_arguments * WORD_BYTES)
-    with code.count(end - first) as turn:
-        member = code.variable(words + 2 * WORD_BYTES)
+    rounds = code.variable(words[2])
+    with code.when(words[4] != 0):
+        rounds.set(rounds.at_most(words[3] - words[4][0]))
+    with code.count(end - first) as turn, code.count(rounds):
+        member = code.variable(words + 5 * WORD_BYTES)
         with code.count(words[1]):
             with code.count(member[1]) as place:
                 source, word = member[place * 2 + 2], member[place * 2 + 3]

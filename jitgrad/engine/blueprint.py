@@ -43,6 +43,7 @@ class Group:
     operands: tuple[UOp, ...]
     calls: tuple[Call, ...]
     blocks: Index
+    turns: planned.Turns | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +108,7 @@ class Blueprint:
     @staticmethod
     def from_bytes(data: bytes, device: Device) -> Blueprint:
         start = data.index(b"\n") + 1
-        records = (Routine, Call, Check, Group, Repeat, HostCall, Needs, TensorMap, Transfer)
+        records = (Routine, Call, Check, Group, Repeat, HostCall, Needs, TensorMap, Transfer, planned.Turns)
         routine, lengths = plain.decode(data[:start], records)
         libraries = []
         for length in lengths:
@@ -125,7 +126,8 @@ def _routine(plan: planned.Plan, calls: Mapping[planned.Kernel, Call]) -> Routin
         if isinstance(step, planned.Repeat):
             return Repeat(step.operands, _routine(step.condition, calls), _routine(step.body, calls))
         if isinstance(step, planned.Group):
-            return Group(in_order(step.reads | step.writes), tuple(map(calls.__getitem__, step.kernels)), step.blocks)
+            members = tuple(map(calls.__getitem__, step.kernels))
+            return Group(in_order(step.reads | step.writes), members, step.blocks, step.turns)
         assert isinstance(step, planned.Kernel)
         return calls[step]
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from jitgrad.cpu.groups import Member, Source, launch_group
+from jitgrad.cpu.groups import Member, Rounds, Source, launch_group
 from jitgrad.cpu.tasks import FORK_CYCLES
 from jitgrad.engine.blueprint import Blueprint, Call, Check, Group, HostCall, Repeat, Routine, Step
 from jitgrad.engine.devices import device_named
@@ -117,7 +117,9 @@ class Linker:
 
         members = [Member(self._address(call), list(map(operand, call.operands))) for call in group.calls]
         self.scratch_bytes = max(self.scratch_bytes, *(arena.size + call.needs.scratch_bytes for call in group.calls))
-        self.steps.append(launch_group(members, self._value(group.blocks), arena.size))
+        turns = group.turns
+        rounds = Rounds(place(turns.counter), turns.at_once, self._value(turns.total)) if turns else Rounds()
+        self.steps.append(launch_group(members, self._value(group.blocks), arena.size, rounds))
         self.work += UNKNOWN_WORK
 
     def _repeat(self, loop: Repeat, operands: list[Operand], flag: Operand, base: int) -> None:

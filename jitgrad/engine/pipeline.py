@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from jitgrad.autodiff.scans import products_ahead
 from jitgrad.engine.devices import device_named
 from jitgrad.engine.search import Outcome, Revise, Rig, Runner, search_function
 from jitgrad.engine.selection import each_kernel, selected, users_passes
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.payloads import Function
+from jitgrad.ir.payloads import Function, Index
 from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.ir.uop import sink
@@ -36,17 +37,21 @@ from jitgrad.schedule.fusion import fuse_kernels
 from jitgrad.schedule.grouping import group_kernels
 from jitgrad.schedule.inplace import drop_copies, update_in_place
 from jitgrad.schedule.loops import Schedule
+from jitgrad.schedule.members import separate_members, suits_one_core
 from jitgrad.schedule.ordered import block_ordered
 from jitgrad.schedule.overlap import overlap_transfers
 from jitgrad.schedule.packing import constant_buffers, prepare_constants, stage_ahead
 from jitgrad.schedule.plan import Handwritten, Kernel, Plan, unseal
 from jitgrad.schedule.rangeify import Updates, rangeify
+from jitgrad.schedule.repeats import alternate_buffers, count_apart, hoist_from_loops
 from jitgrad.schedule.reshaping import renumber_ranges, simplify_ranges
 from jitgrad.schedule.splitting import limit_arguments, split_reductions
 from jitgrad.schedule.starts import share_constants, share_starts
 from jitgrad.settings import Options
 from jitgrad.tile.lower import lower_kernel
 from jitgrad.tile.maths import expand_maths
+
+_BEFORE_SCHEDULES = 100
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ class Job:
     """A change to the schedules that the heuristics chose, in the function's plan and in each one inside it."""
     winners: bytes | None = None
     """What the search that the options ask for has found. With it, planning again gives the same plan."""
+    turns: Index | None = None
+    """If the function is the body of a loop that is known to turn so often. Its last result is then the count."""
 
 
 @dataclass(frozen=True)
@@ -89,17 +96,30 @@ lowerings = PatternMatcher(
 
 
 def _rangeify(graph: UOp, job: Job) -> Plan:
-    def plan_loop(function: Function, updates: Updates) -> Plan:
-        return _planned(Job(function, job.target, job.options, updates, revise=job.revise))
+    def plan_loop(function: Function, updates: Updates, constants: frozenset[int], turns: Index | None) -> Plan:
+        return _planned(Job(function, job.target, job.options, updates, constants, job.revise, turns=turns))
 
-    return rangeify(Function(job.function.params, graph.src), job.updates, job.constants, job.target, plan_loop)
+    plan = rangeify(Function(job.function.params, graph.src), job.updates, job.constants, job.target, plan_loop)
+    return plan if job.turns is None else count_apart(plan)
 
 
 def _group_kernels(plan: Plan, job: Job) -> Plan:
     if not (device := device_named(job.target.device)).groups_kernels:
         return chain_kernels(plan, lambda k: bool(device.propose_schedule(k, job.target, frozenset(), False).pipeline))
-    one_core = replace(job, target=replace(job.target, cores=1))
-    return group_kernels(plan, job.target, lambda inner: _run_plan_passes(inner, one_core))
+    return group_kernels(plan, job.target, lambda inner: _run_plan_passes(inner, _for_one_block(job)))
+
+
+def _for_one_block(job: Job) -> Job:
+    return replace(job, target=replace(job.target, cores=1), turns=None)
+
+
+def _separate_members(plan: Plan, job: Job) -> Plan:
+    if job.turns is None or not device_named(job.target.device).groups_kernels:
+        return plan
+    passes = selected(PLAN_PASSES, "schedule", job.options, job.target)
+    later = PassManager((step for step in passes.passes if step.priority > _BEFORE_SCHEDULES), _VERIFIERS)
+    counter, verify = plan.inputs[len(job.updates) - 1], bool(job.options.verify)
+    return separate_members(plan, counter, job.turns, job.target, lambda p: later.run(p, _for_one_block(job), verify))
 
 
 def _each_kernel(change: Callable[[UOp], UOp]) -> Callable[[Plan, Job], Plan]:
@@ -109,11 +129,13 @@ def _each_kernel(change: Callable[[UOp], UOp]) -> Callable[[Plan, Job], Plan]:
 def _choose_schedules(may_pack: bool) -> Callable[[Plan, Job], Plan]:
     def run(plan: Plan, job: Job) -> Plan:
         constants = constant_buffers(plan)
+        is_light = job.turns is not None and suits_one_core(plan, job.target)
 
         def scheduled(kernel: Kernel) -> Kernel:
             canonical, buffers = kernel.canonical()
             fixed = frozenset(name for name, buffer in buffers.items() if buffer in constants)
-            return replace(kernel, schedule=_proposal(canonical.body, job.target, fixed, may_pack).over(buffers))
+            target = replace(job.target, cores=1) if is_light and not kernel.writes <= constants else job.target
+            return replace(kernel, schedule=_proposal(canonical.body, target, fixed, may_pack).over(buffers))
 
         return plan.with_steps(scheduled(s) if isinstance(s, Kernel) and not s.schedule else s for s in plan.steps)
 
@@ -165,6 +187,7 @@ STAGING_PASSES = PassManager(
         300,
         Pass("stage ahead", "schedule", lambda plan, job: stage_ahead(plan)),
         Pass("schedule the staging", "schedule", _choose_schedules(may_pack=False)),
+        Pass("hoist from loops", "schedule", lambda plan, job: hoist_from_loops(plan), optimize=1),
         Pass("prepare constants", "schedule", lambda plan, job: prepare_constants(plan), optimize=1),
     ),
     _VERIFIERS,
@@ -173,7 +196,7 @@ STAGING_PASSES = PassManager(
 
 PLAN_PASSES = PassManager(
     _at(
-        100,
+        _BEFORE_SCHEDULES,
         Pass("closed forms", "schedule", _each_kernel(lambda body: graph_rewrite(body, closed_forms)), optimize=1),
         Pass("simplify ranges", "schedule", _each_kernel(simplify_ranges), optimize=1),
         Pass("drop copies", "schedule", lambda plan, job: drop_copies(plan), optimize=1),
@@ -183,6 +206,7 @@ PLAN_PASSES = PassManager(
         Pass("fuse kernels", "schedule", _with_target(fuse_kernels), optimize=2),
         Pass("update in place", "schedule", lambda plan, job: update_in_place(plan)),
         Pass("number ranges", "schedule", _each_kernel(renumber_ranges)),
+        Pass("separate members", "schedule", _separate_members, optimize=3),
         Pass("share starts", "schedule", _with_target(share_starts), optimize=1),
         Pass("share constants", "schedule", _with_target(share_constants), optimize=1),
     )
@@ -192,6 +216,7 @@ PLAN_PASSES = PassManager(
         Pass("revise schedules", "schedule", lambda plan, job: job.revise(plan, job.target) if job.revise else plan),
     )
     + list(STAGING_PASSES.passes)
+    + _at(math.inf, Pass("alternate buffers", "schedule", lambda plan, job: alternate_buffers(plan), optimize=2))
     + _at(math.inf, Pass("overlap transfers", "schedule", lambda plan, job: overlap_transfers(plan), optimize=1)),
     _VERIFIERS,
 )
@@ -202,6 +227,7 @@ DECOMPOSE = Pass("decompose", "graph", lowerings + fast_algorithms + lower_compo
 FUNCTION_PASSES = PassManager(
     [
         Pass("share scans", "graph", lambda graph, job: share_scans(graph), priority=100, optimize=1),
+        Pass("products ahead", "graph", products_ahead, priority=100, optimize=2),
         Pass("recognize layers", "graph", lambda graph, job: recognize_layers(graph), priority=100, optimize=2),
         Pass("merge reductions", "graph", lambda graph, job: merge_reductions(graph), priority=100),
         DECOMPOSE,

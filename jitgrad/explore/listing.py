@@ -33,7 +33,8 @@ def format_step(step: Step) -> str:
         condition, body = (_indented(iter([format_plan(plan)])) for plan in (step.condition, step.body))
         return f"loop over {_names(step.operands)}, while:\n{condition}\ndo:\n{body}"
     if isinstance(step, Group):
-        head = f"for each of {step.blocks} blocks, with {_names(in_order(step.local))} in scratch:"
+        turns = f", up to {step.turns.at_once} turns" if step.turns else ""
+        head = f"for each of {step.blocks} blocks{turns}, with {_names(in_order(step.local))} in scratch:"
         return f"{head}\n    # grouped {_GROUPED}\n{_indented(map(format_step, step.kernels))}"
     if isinstance(step, Sealed):
         return format_step(step.kernel)

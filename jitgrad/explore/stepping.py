@@ -178,7 +178,10 @@ class PlanRun:
                 yield from self._repeat(step, [memory[operand] for operand in step.operands])
             elif isinstance(step, Group):
                 self._allocate(step.local, memory)
-                for block, kernel in itertools.product(range(extent_of(step.blocks, self.sizes)), step.kernels):
+                blocks, turns, rounds = range(extent_of(step.blocks, self.sizes)), step.turns, 1
+                if turns:
+                    rounds = min(turns.at_once, extent_of(turns.total, self.sizes) - int(memory[turns.counter][0]))
+                for block, _, kernel in itertools.product(blocks, range(rounds), step.kernels):
                     yield from self._kernel(kernel, {**self.sizes, BLOCK: block})
             elif isinstance(step, Kernel):
                 yield from self._kernel(step, self.sizes)

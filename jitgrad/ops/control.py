@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import FALSE, upper
+from jitgrad.ir.affine import FALSE, divide, upper
 from jitgrad.ir.opcodes import ARITHMETIC, MATHS, MOVEMENT
 from jitgrad.ir.payloads import Call, Function, Index, Param, Shape, TileProgram, WhileLoop
 from jitgrad.ir.shapes import element_count
@@ -61,8 +61,12 @@ def launch(program: TileProgram, sources: Sequence[UOp]) -> list[UOp]:
 
 def repeat(condition: Function, body: Function, sources: Sequence[UOp]) -> list[UOp]:
     """The final state of a WHILE."""
-    node = UOp(Ops.WHILE, dtypes.void, sources, WhileLoop(condition, body))
-    return [UOp(Ops.RESULT, each.dtype, (node,), number) for number, each in enumerate(body.results)]
+    return _final_state(WhileLoop(condition, body), sources)
+
+
+def _final_state(loop: WhileLoop, sources: Sequence[UOp]) -> list[UOp]:
+    node = UOp(Ops.WHILE, dtypes.void, sources, loop)
+    return [UOp(Ops.RESULT, each.dtype, (node,), number) for number, each in enumerate(loop.body.results)]
 
 
 def zeros(like: UOp, before: Shape = ()) -> UOp:
@@ -72,6 +76,15 @@ def zeros(like: UOp, before: Shape = ()) -> UOp:
 def is_stacked(value: UOp, like: UOp) -> bool:
     """Whether `value` holds many of `like`, along an extra axis in front."""
     return len(value.shape) > len(like.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class CountedLoop(WhileLoop):
+    """Its body runs `turns` times, which the last of its state counts from 0."""
+
+    turns: Index
+    blanks: tuple[int, ...]
+    """The places in the state whose first values make no difference."""
 
 
 @dataclass(frozen=True)
@@ -89,9 +102,9 @@ class Scan(Call):
         (length,), carried = self.shape, self.carried
         state = [*sources[:carried], *(zeros(each, self.shape) for each in self.function.results[carried:])]
         steps = self._steps_at_once()
-        whole = length // steps * steps
-        state = self._loop(state, sources[carried:], 0, whole, steps)
-        return sink(self._loop(state, sources[carried:], whole, length, 1))
+        turns, left = divide(length, steps)
+        state = self._loop(state, sources[carried:], 0, turns, steps)
+        return sink(self._loop(state, sources[carried:], turns * steps, left, 1))
 
     def _steps_at_once(self) -> int:
         """A light step takes less time than a pass of the loop, so one pass does many."""
@@ -102,29 +115,30 @@ class Scan(Call):
             return 1
         return max(1, min(_MOST_STEPS, _MOST_WORK // max(work, 1)))
 
-    def _loop(self, state: Sequence[UOp], others: Sequence[UOp], start: Index, stop: Index, steps: int) -> list[UOp]:
-        if start == stop:
+    def _loop(self, state: Sequence[UOp], others: Sequence[UOp], start: Index, turns: Index, steps: int) -> list[UOp]:
+        if turns == 0:
             return list(state)
         carried, count = self.carried, len(state)
 
         def body(params: Sequence[UOp]) -> list[UOp]:
             carries, stacks, done, rest = params[:carried], params[carried:count], params[count], params[count + 1 :]
-            after = nodes.stored(done + steps)  # nothing else reads the old count, so it is replaced in place
-            first = nodes.extent_value(self.shape[0]) - after if self.reverse else after - steps
+            begun = done * steps + nodes.extent_value(start)
+            first = nodes.extent_value(self.shape[0] - steps) - begun if self.reverse else begun
             rows: dict[int, list[UOp]] = {}
             for step in sorted(range(steps), reverse=self.reverse):
                 pairs = zip(rest, self.function.params[carried:], strict=True)
                 slices = [nodes.take(x, first + step, 0) if is_stacked(x, param) else x for x, param in pairs]
                 results = inline(self.function, [*carries, *slices])
-                if steps > 1 and not rows:  # the same for the old carries
+                if steps > 1 and not rows:  # nothing else reads the old carries, so they are replaced in place
                     results = [*map(nodes.stored, results)]
                 carries, rows[step] = results[:carried], results[carried:]
             blocks = zip(stacks, zip(*map(rows.__getitem__, range(steps)), strict=True), strict=True)
-            return [*carries, *(_with_rows(stack, first, block) for stack, block in blocks), done + steps]
+            return [*carries, *(_with_rows(stack, first, block) for stack, block in blocks), done + 1]
 
-        sources = [*state, nodes.extent_value(start), *others]
-        condition = function_of(lambda params: [params[count] < nodes.extent_value(stop)], sources)
-        return repeat(condition, function_of(body, sources), sources)[:count]
+        sources = [*state, nodes.extent_value(0), *others]
+        condition = function_of(lambda params: [params[count] < nodes.extent_value(turns)], sources)
+        blanks = tuple(range(carried, count)) if start == 0 else ()
+        return _final_state(CountedLoop(condition, function_of(body, sources), turns, blanks), sources)[:count]
 
 
 def _with_rows(stack: UOp, first: UOp, rows: Sequence[UOp]) -> UOp:

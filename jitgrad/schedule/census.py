@@ -58,6 +58,9 @@ def census(step: Step, sizes: Mapping[str, int]) -> Census:
                 flops, others = flops + own_flops * count, others + own_others * count
             for access in (*kernel.loads, *kernel.body.src):
                 visits[access.op, access.src[0]] += times * math.prod(extents[axis] for axis in access.src[1].ranges)
+    if isinstance(step, Group) and step.turns and (total := evaluate(step.turns.total, sizes)):
+        mean = total / -(-total // step.turns.at_once)
+        flops, visits = int(flops * mean), Counter({access: int(count * mean) for access, count in visits.items()})
     traffic = Counter[UOp]()
     for (_, memory), count in visits.items():
         if memory in step.reads or memory in step.writes:

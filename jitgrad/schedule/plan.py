@@ -140,6 +140,8 @@ class Repeat:
     carried: int
     condition: Plan
     body: Plan
+    turns: Index | None = None
+    """How often the condition holds, if that is known."""
 
     @property
     def reads(self) -> frozenset[UOp]:
@@ -184,6 +186,15 @@ BLOCK = "%block"
 """The name of the run-time size that tells a group's kernels which block they work on."""
 
 
+@dataclass(frozen=True)
+class Turns:
+    """Each block of a group goes round `at_once` times, or what is left of the `total` after those in `counter`."""
+
+    counter: UOp
+    at_once: int
+    total: Index
+
+
 @dataclass(frozen=True, eq=False)
 class Group:
     """Runs `kernels` in turn for each of `blocks` blocks, which threads share out. Each has its own `local` buffers."""
@@ -191,10 +202,12 @@ class Group:
     kernels: tuple[Kernel, ...]
     blocks: Index
     local: frozenset[UOp]
+    turns: Turns | None = None
 
     @cached_property
     def reads(self) -> frozenset[UOp]:
-        return frozenset().union(*(kernel.reads for kernel in self.kernels)) - self.local - self.writes
+        counter = frozenset([self.turns.counter] if self.turns else [])
+        return counter.union(*(kernel.reads for kernel in self.kernels)) - self.local - self.writes
 
     @cached_property
     def writes(self) -> frozenset[UOp]:

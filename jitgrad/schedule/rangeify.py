@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import TRUE, coefficient_of, index_of, lone_atom, ranges_of
+from jitgrad.ir.affine import FALSE, TRUE, coefficient_of, index_of, lone_atom, ranges_of, upper
 from jitgrad.ir.opcodes import ELEMENTWISE, MOVEMENT
 from jitgrad.ir.payloads import Function, Index, Shape, Write
 from jitgrad.ir.shapes import element_count, with_extent
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink, toposort
+from jitgrad.ops.control import CountedLoop
 from jitgrad.schedule.cost import HEAVY, Role, Site, Use, admit, estimate_work, is_stack, reason_to_store
 from jitgrad.schedule.elements import Element, Recipe, compute, element_of, gathered_index, recipe_for
 from jitgrad.schedule.layout import choose_order
@@ -37,7 +38,11 @@ from jitgrad.schedule.ranges import (
 )
 
 Updates = tuple[tuple[int, int], ...]
-PlanFunction = Callable[[Function, Updates], Plan]
+PlanFunction = Callable[[Function, Updates, frozenset[int], "Index | None"], Plan]
+"""Takes a part of a loop, its updates, its constant parameters, and the `turns` of a counted loop's body."""
+
+MIN_TURNS = 4
+"""A loop that turns this often repays laying out its other operands anew."""
 
 _ALWAYS_STORED = {
     Ops.SCATTER: "a scatter or an assignment writes into it",
@@ -297,15 +302,21 @@ class Rangeify:
         yield Sealed(Handwritten(sink([launch]), frozenset(filter(None, [node.origin])), reason, schedule))
 
     def _loop(self, node: UOp) -> Iterator[Step]:
-        state = []
+        loop, state = node.arg, []
+        turns, blanks = (loop.turns, loop.blanks) if isinstance(loop, CountedLoop) else (None, ())
         for number, piece in enumerate(self.pieces[node]):
             result = UOp(Ops.RESULT, piece.source.node.dtype, (node,), number)
             state.append(self._fix_layout(result, _ALWAYS_STORED[Ops.RESULT]))
-            yield self._kernel(result, state[-1], piece)
+            if number not in blanks:
+                yield self._kernel(result, state[-1], piece)
         layouts = state + [self.layouts[source] for source in node.src[len(state) :]]
-        condition = self.plan_function(node.arg.condition, ())
-        body = self.plan_function(node.arg.body, tuple((number, number) for number in range(len(state))))
-        yield Repeat(tuple(layout.memory for layout in layouts), len(state), condition, body)
+        captured = range(len(state), len(layouts))
+        is_branch = loop.body.results[:1] == (FALSE,)
+        is_short = is_branch or (turns is not None and upper(turns) < MIN_TURNS)
+        constants = frozenset(number for number in captured if not is_short or layouts[number].memory in self.fixed)
+        condition = self.plan_function(loop.condition, (), frozenset(), None)
+        body = self.plan_function(loop.body, tuple((n, n) for n in range(len(state))), constants, turns)
+        yield Repeat(tuple(layout.memory for layout in layouts), len(state), condition, body, turns)
 
 
 def _at(layout: Layout, piece: Piece) -> Index:
