@@ -18,7 +18,7 @@ from jitgrad.ir.payloads import Index, Reduction, Write
 from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.fusion import row_axes
 from jitgrad.schedule.loops import Kind, Place, Schedule
-from jitgrad.schedule.ranges import dense_strides, extent_of, kept_extent, nodes_of, offset, points, stride_of
+from jitgrad.schedule.ranges import dense_strides, extent_of, is_open, kept_extent, nodes_of, offset, points, stride_of
 from jitgrad.tile.accumulate import Accumulator, BlockedSum, FirstMaximum, filled
 from jitgrad.tile.builder import (
     CACHE_LINE,
@@ -87,8 +87,11 @@ def stored_in_passing(body: UOp) -> dict[UOp, UOp]:
 
 
 class Sweeps:
-    def __init__(self, body: UOp, schedule: Schedule, blocks: Mapping[UOp, Block]) -> None:
-        self.body, self.schedule, self.blocks = body, schedule, blocks
+    def __init__(
+        self, body: UOp, schedule: Schedule, blocks: Mapping[UOp, Block], longest: Mapping[UOp, int] | None = None
+    ) -> None:
+        """`longest` bounds run-time extents."""
+        self.body, self.schedule, self.blocks, self.longest = body, schedule, blocks, longest or {}
         self.tiles = tiles_of(schedule)
         self.in_blocks = schedule.threads > 1
         self.exchanges: Exchanges = {}
@@ -105,19 +108,32 @@ class Sweeps:
         self.passing = {} if self.in_blocks else stored_in_passing(body)
 
     def lower(self, builder: Builder) -> None:
-        """Rows of a run-time length are written twice: with their stages, and without for those too long to keep."""
+        """Rows of a run-time length are written for each kind of length, and the first kind that fits runs."""
 
-        def run(sweeps: Sweeps, _: Index, state: State) -> State:
+        def run(schedule: Schedule, longest: Mapping[UOp, int], _: Index, state: State) -> State:
+            sweeps = Sweeps(self.body, schedule, self.blocks, longest)
             sweeps._nest(Scope(builder), self.rows - self.skipped, self.body.src, sweeps._row)
             return state
 
-        fits: Index = 1
-        kept = (stage.value for stage in self.schedule.stages if stage.place is Place.ROW)
-        for axis in self._ordered({axis for value in kept for axis in value.ranges} - self.rows):
-            fits = minimum(fits, maximum(kept_extent(axis) + 1 - extent_of(axis), 0))
-        builder.loop(0, fits, partial(run, self))
-        if fits != 1:
-            builder.loop(fits, 1, partial(run, Sweeps(self.body, replace(self.schedule, stages=()), self.blocks)))
+        done: Index = 0
+        for schedule, longest in self._kinds_of_length():
+            fits: Index = 1
+            for axis, most in longest.items():
+                fits = minimum(fits, maximum(most + 1 - extent_of(axis), 0))
+            if done != 1:
+                builder.loop(done, fits, partial(run, schedule, longest))
+            done = fits
+
+    def _kinds_of_length(self) -> list[tuple[Schedule, dict[UOp, int]]]:
+        """Rows whose sums need no wider total, those whose stages have room, and all others; each with its limits."""
+        staged = (stage.value for stage in self.schedule.stages if stage.place is Place.ROW)
+        kept = {a: kept_extent(a) for a in self._ordered({a for value in staged for a in value.ranges} - self.rows)}
+        summed = {axis for node in nodes_of(self.body, Ops.FOLD) if _is_float_sum(node) for axis in node.bound_ranges}
+        vectors = [axis for axis in self._ordered(summed - self.rows) if self.tiles[axis].lanes > 1]
+        runs = {a: RUN_LENGTH * self.tiles[a].size for a in vectors if is_open(a) and not a.src[0].ranges}
+        short = {axis: min(most, kept_extent(axis)) for axis, most in runs.items()}
+        kinds = [(self.schedule, kept), (replace(self.schedule, stages=()), {})]
+        return [(self.schedule, kept | short), *kinds] if short and not self.in_blocks else kinds
 
     def _skipped_axes(self) -> frozenset[UOp]:
         """The innermost axes of a CPU's scatter, if its mask is one flag for them all. A branch goes around them."""
@@ -276,7 +292,7 @@ class Sweeps:
         """The axis, and the number of its tiles, at which a sum has run long enough; None if it is short."""
         inside = 1
         for axis in reversed(axes):
-            tiles = upper(ceil_div(extent_of(axis), self.tiles[axis].size))
+            tiles = upper(ceil_div(self.longest.get(axis, extent_of(axis)), self.tiles[axis].size))
             if inside * tiles > RUN_LENGTH:
                 return axis, RUN_LENGTH // inside
             inside *= max(tiles, 1)

@@ -128,3 +128,10 @@ def test_random_chains(seeds=range(10)):
             with np.errstate(invalid="ignore"):
                 check_at(compiled, b=choose.randint(1, 3), n=choose.randint(1, most), m=choose.randint(1, most))
     assert groups >= len(seeds) / 4
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_rows_on_either_side_of_each_kind_of_length(target):
+    compiled = compile_for(lambda x: (ops.softmax(x), ops.var(x, axis=-1)), (3, N), target=target)
+    for n in (edge + step for edge in (256, 512, 1024, 2048, 32768) for step in (0, 1)):
+        check_at(compiled, n=n)
