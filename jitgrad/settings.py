@@ -74,6 +74,7 @@ class Options:
         object.__setattr__(self, "grid", _as_grid(self.grid))
 
     def changed(self, **changes: Any) -> Options:
+        """A copy with these settings replaced. An unknown name raises TypeError."""
         known = [field.name for field in fields(self)]
         for name in changes:
             if name not in known:

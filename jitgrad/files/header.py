@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from jitgrad.ir import DType, dtypes
+from jitgrad.tensor.conversion import MAX_AXES
 
 METADATA = "__metadata__"
 MAX_HEADER_BYTES = 100_000_000
 """The format's own limit."""
-MAX_AXES = 64
-"""NumPy's limit."""
 
 _LENGTH_BYTES = 8
 _DATA_ALIGNMENT = 64  # a cache line

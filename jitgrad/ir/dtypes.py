@@ -15,6 +15,8 @@ Scalar: TypeAlias = builtins.bool | builtins.int | builtins.float
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
+    """A type of element, such as `jg.float32`."""
+
     name: str
     kind: Literal["void", "bool", "int", "uint", "float"]
     itemsize: builtins.int
@@ -40,14 +42,17 @@ class DType:
 
     @cached_property
     def bits(self) -> builtins.int:
+        """The width of an element."""
         return 8 * self.itemsize
 
     @cached_property
     def is_float(self) -> builtins.bool:
+        """Whether it is float16, bfloat16, float32 or float64."""
         return self.kind == "float"
 
     @cached_property
     def is_integer(self) -> builtins.bool:
+        """Whether it is a signed or unsigned integer, which bool is not."""
         return self.kind in ("int", "uint")
 
     @cached_property

@@ -7,6 +7,8 @@ from enum import Enum, auto
 
 
 class Ops(Enum):
+    """What a node does. `ir/opcodes.py` gives the sources and the payload of each operation."""
+
     __hash__ = object.__hash__  # Enum's own hashes the name in Python, and operations key every table.
 
     def __repr__(self) -> str:

@@ -18,24 +18,31 @@ class Operators:
         raise NotImplementedError
 
     def unary(self, op: Ops) -> Self:
+        """An elementwise operation of this operand alone, such as `Ops.EXP`."""
         return self.apply(op, self)
 
     def eq(self, other: Self | Scalar) -> Self:
+        """`Ops.EQ` of the two, since `==` compares identity."""
         return self.apply(Ops.EQ, self, other)
 
     def ne(self, other: Self | Scalar) -> Self:
+        """`Ops.NE` of the two, since `!=` compares identity."""
         return self.apply(Ops.NE, self, other)
 
     def maximum(self, other: Self | Scalar) -> Self:
+        """`Ops.MAX`: the greater of the two, or NaN if either is."""
         return self.apply(Ops.MAX, self, other)
 
     def minimum(self, other: Self | Scalar) -> Self:
+        """`Ops.MIN`: the lesser of the two, or NaN if either is."""
         return self.apply(Ops.MIN, self, other)
 
     def where(self, if_true: Self | Scalar, if_false: Self | Scalar) -> Self:
+        """`Ops.WHERE`: `if_true` where this is true, and `if_false` elsewhere."""
         return self.apply(Ops.WHERE, self, if_true, if_false)
 
     def fma(self, factor: Self | Scalar, addend: Self | Scalar) -> Self:
+        """`Ops.FMA`: `self * factor + addend`."""
         return self.apply(Ops.FMA, self, factor, addend)
 
     def __neg__(self) -> Self:

@@ -21,6 +21,8 @@ Shape: TypeAlias = "tuple[Index, ...]"
 
 @dataclass(frozen=True, slots=True)
 class Param:
+    """The payload of `Ops.PARAM`: which input of a function it is, counted from 0, and its shape."""
+
     number: int
     shape: Shape
 

@@ -51,4 +51,5 @@ class Target:
 
     @property
     def is_gpu(self) -> bool:
+        """Whether its threads run in warps."""
         return self.warp_size > 1

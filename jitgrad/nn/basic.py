@@ -7,7 +7,7 @@ from typing import Any
 import jitgrad.nn.functional as F
 from jitgrad.ir import DType
 from jitgrad.nn import init
-from jitgrad.nn.layer import Layer, check_counts
+from jitgrad.nn.layer import Layer, check_counts, reset_weight_and_bias
 from jitgrad.nn.parameter import Parameter, filled
 from jitgrad.tensor import Tensor, no_grad
 from jitgrad.tensor.functions import flatten
@@ -55,7 +55,8 @@ class Linear(Layer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        init.reset_weight_and_bias(self.weight, self.bias)
+        """Draw the weight and the bias anew, evenly within one over the root of the fan-in."""
+        reset_weight_and_bias(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.weight, self.bias)
@@ -84,6 +85,7 @@ class Embedding(Layer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw the rows anew from the standard normal distribution."""
         init.normal_(self.weight)
         if self.padding_idx is not None:
             with no_grad():

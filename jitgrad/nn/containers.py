@@ -30,9 +30,11 @@ class _Ordered(Module):
         self.add_module(self._name_at(index), module)
 
     def append(self, module: Module) -> Self:
+        """Add a module at the end, under the next free number."""
         return self.extend([module])
 
     def extend(self, modules: Iterable[Module]) -> Self:
+        """Add modules at the end, under the next free numbers."""
         number = len(self)
         for module in modules:
             while hasattr(self, str(number)):  # a slice of a Sequential keeps its names, so they need not start at 0
@@ -103,19 +105,24 @@ class ModuleDict(Module):
         self.pop(key)
 
     def keys(self) -> KeysView[str]:
+        """The names, in the order in which they were added."""
         return self._submodules().keys()
 
     def values(self) -> ValuesView[Module]:
+        """The modules, in the order in which they were added."""
         return self._submodules().values()
 
     def items(self) -> ItemsView[str, Module]:
+        """Each name with its module."""
         return self._submodules().items()
 
     def pop(self, key: str) -> Module:
+        """Remove the module of this name, and give it."""
         module = self[key]
         delattr(self, key)
         return module
 
     def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        """Add or replace modules, from a mapping or from pairs of a name and a module."""
         for key, module in dict(modules).items():
             self[key] = module

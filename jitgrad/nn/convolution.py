@@ -6,8 +6,7 @@ from typing import ClassVar
 
 import jitgrad.nn.functional as F
 from jitgrad.ir import DType
-from jitgrad.nn import init
-from jitgrad.nn.layer import Layer, check_counts
+from jitgrad.nn.layer import Layer, check_counts, reset_weight_and_bias
 from jitgrad.nn.parameter import Parameter, filled
 from jitgrad.ops.arguments import PerAxis, per_axis
 from jitgrad.tensor import Tensor
@@ -45,7 +44,8 @@ class _Filters(Layer):
         self.padding_mode = padding_mode
 
     def reset_parameters(self) -> None:
-        init.reset_weight_and_bias(self.weight, self.bias)
+        """Draw the weight and the bias anew, evenly within one over the root of the fan-in."""
+        reset_weight_and_bias(self.weight, self.bias)
 
     def _per_axis(self, what: str, value: PerAxis, least: int) -> tuple[int, ...]:
         return per_axis(type(self).__name__, what, value, self.axes, least)

@@ -1,7 +1,4 @@
-"""Neural-network operations on tensors, with PyTorch's names, arguments and (N, C, H, W) shapes.
-
-Most are the pure operations of `jitgrad.ops`. Those written out here draw random numbers or write to their arguments.
-"""
+"""Neural-network operations on tensors, with PyTorch's names, arguments and (N, C, H, W) shapes."""
 
 from __future__ import annotations
 
@@ -10,6 +7,7 @@ from collections.abc import Sequence
 from jitgrad import ops
 from jitgrad.tensor import Tensor, draw, lift, no_grad, realize
 
+# Most are the pure operations of `jitgrad.ops`. Those written out below draw random numbers or write to arguments.
 gelu = lift(ops.gelu)
 log_softmax = lift(ops.log_softmax)
 sigmoid = lift(ops.sigmoid)
@@ -78,26 +76,32 @@ def _delivered(result: Tensor, input: Tensor, inplace: bool) -> Tensor:
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`max(input, 0)`. With `inplace` the result is also assigned to `input`."""
     return _delivered(_relu(input), input, inplace)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input` held between 0 and 6."""
     return _delivered(_relu6(input), input, inplace)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """`input` where it is positive, and `input * negative_slope` elsewhere."""
     return _delivered(_leaky_relu(input, negative_slope), input, inplace)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
     return _delivered(_elu(input, alpha), input, inplace)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input * sigmoid(input)`."""
     return _delivered(_silu(input), input, inplace)
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    """`input` held between two limits. On a limit the gradient is zero."""
     return _delivered(_hardtanh(input, min_val, max_val), input, inplace)
 
 

@@ -28,21 +28,25 @@ _GAINS = {
 
 @in_place
 def constant_(tensor: Tensor, val: float) -> Tensor:
+    """`val` in every element."""
     return _assigned(tensor, filled(tensor.shape, val, tensor.dtype))
 
 
 @in_place
 def zeros_(tensor: Tensor) -> Tensor:
+    """0 in every element."""
     return constant_(tensor, 0)
 
 
 @in_place
 def ones_(tensor: Tensor) -> Tensor:
+    """1 in every element."""
     return constant_(tensor, 1)
 
 
 @in_place
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
+    """Values drawn evenly from `a` to `b`."""
     if not a <= b:
         raise ValueError(f"uniform_: the lower bound {a} is above the upper bound {b}")
     return _draw_into(tensor, Tensor.rand, b - a, a)
@@ -50,6 +54,7 @@ def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
 
 @in_place
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    """Values drawn from the normal distribution of this mean and standard deviation."""
     if not std >= 0:
         raise ValueError(f"normal_: std must not be negative, got {std}")
     return _draw_into(tensor, Tensor.randn, std, mean)
@@ -71,6 +76,7 @@ def trunc_normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float 
 
 @in_place
 def eye_(tensor: Tensor) -> Tensor:
+    """Ones on the diagonal of a matrix, which need not be square, and zeros elsewhere."""
     if tensor.ndim != 2:
         raise ValueError(f"eye_: needs a matrix, not shape {tensor.shape}")
     return _assigned(tensor, Tensor.eye(*tensor.shape, dtype=tensor.dtype, device=tensor.device))
@@ -94,21 +100,25 @@ def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
 
 @in_place
 def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """Uniform values about 0, of standard deviation `gain * sqrt(2 / (fan_in + fan_out))`."""
     return _centred_uniform(tensor, _xavier_deviation(tensor, gain))
 
 
 @in_place
 def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """Normal values about 0, of standard deviation `gain * sqrt(2 / (fan_in + fan_out))`."""
     return normal_(tensor, std=_xavier_deviation(tensor, gain))
 
 
 @in_place
 def kaiming_uniform_(tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Tensor:
+    """Uniform values about 0, of standard deviation `calculate_gain(nonlinearity, a) / sqrt(fan)`."""
     return _centred_uniform(tensor, _kaiming_deviation(tensor, a, mode, nonlinearity))
 
 
 @in_place
 def kaiming_normal_(tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Tensor:
+    """Normal values about 0, of standard deviation `calculate_gain(nonlinearity, a) / sqrt(fan)`."""
     return normal_(tensor, std=_kaiming_deviation(tensor, a, mode, nonlinearity))
 
 
@@ -119,15 +129,6 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     if nonlinearity not in _GAINS:
         raise ValueError(f"calculate_gain: unknown nonlinearity {nonlinearity!r}")
     return _GAINS[nonlinearity]
-
-
-def reset_weight_and_bias(weight: Tensor, bias: Tensor | None) -> None:
-    """How linear and convolution layers start: uniform within one over the root of the fan-in."""
-    fan_in = _fans(weight)["fan_in"]
-    bound = fan_in**-0.5 if fan_in else 0.0
-    for tensor in (weight, bias):
-        if tensor is not None:
-            uniform_(tensor, -bound, bound)
 
 
 def _polar_step(x: Tensor) -> Tensor:

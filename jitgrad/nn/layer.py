@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import math
 
+from jitgrad.nn import init
 from jitgrad.nn.module import Module
+from jitgrad.tensor import Tensor
+
+_PLAIN = (int, float, str, tuple, list)
 
 
 class Layer(Module):
@@ -18,11 +23,17 @@ class Layer(Module):
         return ", ".join(f"{name}={value!r}" for name, value in shown.items() if isinstance(value, _PLAIN))
 
 
-_PLAIN = (int, float, str, tuple, list)
-
-
 def check_counts(layer: Module, **counts: object) -> None:
     """Raise unless each of the named constructor arguments is a whole number from 0 up."""
     for name, count in counts.items():
         if not hasattr(count, "__index__") or count.__index__() < 0:
             raise ValueError(f"{type(layer).__name__}: {name} must be a whole number from 0 up, not {count!r}")
+
+
+def reset_weight_and_bias(weight: Tensor, bias: Tensor | None) -> None:
+    """How linear and convolution layers start: uniform within one over the root of the fan-in."""
+    fan_in = math.prod(weight.shape[1:])
+    bound = fan_in**-0.5 if fan_in else 0.0
+    for tensor in (weight, bias):
+        if tensor is not None:
+            init.uniform_(tensor, -bound, bound)

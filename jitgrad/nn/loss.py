@@ -10,7 +10,15 @@ from jitgrad.nn.layer import Layer
 from jitgrad.tensor import Tensor
 
 
+class _Reducing(Layer):
+    def __init__(self, *, reduction: str = "mean") -> None:
+        super().__init__()
+        self.reduction = reduction
+
+
 class CrossEntropyLoss(Layer):
+    """Takes logits, with classes along axis 1, and integer labels or probabilities. `weight` has one for each class."""
+
     weight: Tensor | None
 
     def __init__(
@@ -32,6 +40,8 @@ class CrossEntropyLoss(Layer):
 
 
 class NLLLoss(Layer):
+    """Takes log-probabilities, with classes along axis 1, and integer labels. Gives minus those at the labels."""
+
     weight: Tensor | None
 
     def __init__(self, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:
@@ -44,25 +54,23 @@ class NLLLoss(Layer):
         return F.nll_loss(input, target, self.weight, self.ignore_index, self.reduction)
 
 
-class MSELoss(Layer):
-    def __init__(self, *, reduction: str = "mean") -> None:
-        super().__init__()
-        self.reduction = reduction
+class MSELoss(_Reducing):
+    """The squared difference of `input` and `target`."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(input, target, self.reduction)
 
 
-class L1Loss(Layer):
-    def __init__(self, *, reduction: str = "mean") -> None:
-        super().__init__()
-        self.reduction = reduction
+class L1Loss(_Reducing):
+    """The absolute difference of `input` and `target`."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.l1_loss(input, target, self.reduction)
 
 
 class SmoothL1Loss(Layer):
+    """Half the squared difference over `beta` while the difference is below `beta`, and a straight line from there."""
+
     def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
         super().__init__()
         self.reduction = reduction
@@ -73,6 +81,8 @@ class SmoothL1Loss(Layer):
 
 
 class BCELoss(Layer):
+    """The cross-entropy of probabilities against targets between 0 and 1."""
+
     weight: Tensor | None
 
     def __init__(self, weight: Tensor | None = None, *, reduction: str = "mean") -> None:
@@ -85,6 +95,8 @@ class BCELoss(Layer):
 
 
 class BCEWithLogitsLoss(Layer):
+    """`BCELoss` of `sigmoid(input)`, stable for any logit. `pos_weight` scales the loss of positives."""
+
     weight: Tensor | None
     pos_weight: Tensor | None
 
@@ -101,6 +113,8 @@ class BCEWithLogitsLoss(Layer):
 
 
 class HuberLoss(Layer):
+    """Half the squared difference while the difference is below `delta`, and a straight line from there."""
+
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__()
         self.reduction = reduction
@@ -111,6 +125,8 @@ class HuberLoss(Layer):
 
 
 class KLDivLoss(Layer):
+    """`target * (log(target) - input)`, for log-probabilities in `input`. "batchmean" divides the sum by N."""
+
     def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
         super().__init__()
         self.reduction = reduction
@@ -121,6 +137,8 @@ class KLDivLoss(Layer):
 
 
 class PoissonNLLLoss(Layer):
+    """Takes rates, or with `log_input` their logarithms, and counts. Gives the negative log-likelihood."""
+
     def __init__(
         self, log_input: bool = True, full: bool = False, *, eps: float = 1e-8, reduction: str = "mean"
     ) -> None:
@@ -135,6 +153,8 @@ class PoissonNLLLoss(Layer):
 
 
 class GaussianNLLLoss(Layer):
+    """Takes means, targets and variances. Gives the negative log-likelihood."""
+
     def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean") -> None:
         super().__init__()
         self.full = full
@@ -145,16 +165,16 @@ class GaussianNLLLoss(Layer):
         return F.gaussian_nll_loss(input, target, var, self.full, self.eps, self.reduction)
 
 
-class SoftMarginLoss(Layer):
-    def __init__(self, *, reduction: str = "mean") -> None:
-        super().__init__()
-        self.reduction = reduction
+class SoftMarginLoss(_Reducing):
+    """`log(1 + exp(-input * target))`, for targets of 1 and -1."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.soft_margin_loss(input, target, self.reduction)
 
 
 class MarginRankingLoss(Layer):
+    """Takes two scores and a target of 1 or -1. Gives `max(0, margin - target * (input1 - input2))`."""
+
     def __init__(self, margin: float = 0.0, *, reduction: str = "mean") -> None:
         super().__init__()
         self.margin = margin
@@ -165,6 +185,8 @@ class MarginRankingLoss(Layer):
 
 
 class HingeEmbeddingLoss(Layer):
+    """The distance in `input` where `target` is 1, and `max(0, margin - input)` where it is -1."""
+
     def __init__(self, margin: float = 1.0, *, reduction: str = "mean") -> None:
         super().__init__()
         self.margin = margin
@@ -175,6 +197,8 @@ class HingeEmbeddingLoss(Layer):
 
 
 class CosineEmbeddingLoss(Layer):
+    """Takes two batches of vectors and a target. Gives `1 - cos` where that is 1, and else `max(0, cos - margin)`."""
+
     def __init__(self, margin: float = 0.0, *, reduction: str = "mean") -> None:
         super().__init__()
         self.margin = margin
@@ -185,6 +209,8 @@ class CosineEmbeddingLoss(Layer):
 
 
 class TripletMarginLoss(Layer):
+    """Takes anchors, positives and negatives. Gives `max(0, distance to positive - distance to negative + margin)`."""
+
     def __init__(
         self, margin: float = 1.0, p: float = 2.0, eps: float = 1e-6, swap: bool = False, *, reduction: str = "mean"
     ) -> None:

@@ -45,14 +45,17 @@ class Module:
     else:
 
         def forward(self, *args, **kwargs):
+            """What calling the module does. A subclass defines it."""
             raise NotImplementedError(f"{type(self).__name__} defines no forward method")
 
     def add_module(self, name: str, module: Module) -> None:
+        """Make `module` the child called `name`, as assigning to that attribute does."""
         if not isinstance(module, Module):
             raise TypeError(f"{type(self).__name__}: expected a Module, got {module!r}")
         self._register(name, module)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Make `param` the parameter called `name`. None keeps the attribute without a parameter."""
         if param is not None and not isinstance(param, Parameter):
             raise TypeError(f"register_parameter: {name!r} must be a Parameter or None, not {type(param).__name__}")
         self._register(name, param)
@@ -68,32 +71,41 @@ class Module:
         self._unsaved_names = others if persistent else (*others, name)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules among the attributes, each once, with their names."""
         return _unique(self._submodules().items())
 
     def named_modules(self, *, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """This module and all below it, parents first, each once under its dotted path."""
         return _unique(self._walk(prefix))
 
     def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
+        """The parameters under their dotted paths. A shared one comes once, under its first."""
         if recurse:
             self._warn_of_plain_containers()
         return _unique(self._members(Module._own_parameters, prefix, recurse))
 
     def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """The buffers under their dotted paths. A shared one comes once, under its first."""
         return _unique(self._members(Module._own_buffers, prefix, recurse))
 
     def children(self) -> Iterator[Module]:
+        """The modules among the attributes, each once."""
         return (child for _, child in self.named_children())
 
     def modules(self) -> Iterator[Module]:
+        """This module and all below it, parents first, each once."""
         return (module for _, module in self.named_modules())
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """Each parameter once, in the order of assignment. Without `recurse`, none of the children's."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """Each buffer once. Without `recurse`, none of the children's."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def train(self, mode: bool = True) -> Self:
+        """Set `training` on the whole tree. Dropout and batch normalization go by it."""
         if not isinstance(mode, bool):
             raise ValueError(f"train: mode must be True or False, not {mode!r}")
         self.training = mode
@@ -102,6 +114,7 @@ class Module:
         return self
 
     def eval(self) -> Self:
+        """`train(False)`: no dropout, and running statistics in place of the batch's. Gradients are still recorded."""
         return self.train(False)
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
@@ -112,11 +125,13 @@ class Module:
         return self
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Have every parameter get gradients, or with False freeze them all."""
         for parameter in self.parameters():
             parameter.requires_grad = requires_grad
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Set each parameter's `.grad` to None, or without `set_to_none` to zeros."""
         clear_gradients(self.parameters(), set_to_none)
 
     def to(self, device: str | DType | None = None, dtype: DType | None = None) -> Self:
@@ -144,7 +159,9 @@ class Module:
         optional = {_joined(path, name) for path, module in self._walk("") for name in module._optional_names}
         missing = [name for name in targets if name not in state_dict and name not in optional]
         keys = IncompatibleKeys(missing, [name for name in state_dict if name not in targets])
-        values = {name: Tensor(state_dict[name], each.dtype) for name, each in targets.items() if name in state_dict}
+        values = {
+            name: _converted(state_dict[name], each.dtype) for name, each in targets.items() if name in state_dict
+        }
         faults = [
             f"{name} has shape {targets[name].shape} in the model but {value.shape} in the state dict"
             for name, value in values.items()
@@ -239,6 +256,11 @@ def _parameters_in(container: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> s
         else:
             break
     return found
+
+
+def _converted(value: Any, dtype: DType) -> Tensor:
+    """A view of a file is converted straight from the file, without the copy that `Tensor` would take first."""
+    return value.astype(dtype) if isinstance(value, Tensor) and value.dtype is not dtype else Tensor(value, dtype)
 
 
 def _joined(path: str, name: str) -> str:

@@ -19,6 +19,7 @@ class _Scaled(Layer):
     bias: Parameter | None
 
     def reset_parameters(self) -> None:
+        """Set the scale to 1 and the shift to 0, and forget any running statistics."""
         _refill((self.weight, 1), (self.bias, 0))
 
 
@@ -60,6 +61,7 @@ class _BatchNorm(_Scaled):
             self.register_buffer(name, tensor if track_running_stats else None)
 
     def reset_running_stats(self) -> None:
+        """Set the running mean to 0, the running variance to 1 and the count of batches to 0."""
         _refill((self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0))
 
     def reset_parameters(self) -> None:

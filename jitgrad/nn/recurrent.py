@@ -44,6 +44,7 @@ class _Recurrent(Layer):
         self.bias = bias
 
     def reset_parameters(self) -> None:
+        """Draw all parameters anew, evenly within one over the root of `hidden_size`."""
         bound = max(self.hidden_size, 1) ** -0.5
         for parameter in self.parameters():
             init.uniform_(parameter, -bound, bound)

@@ -41,13 +41,16 @@ class LRScheduler:
         return [group["lr"] * self._ratio() for group in self.optimizer.param_groups]
 
     def get_last_lr(self) -> list[float]:
+        """The rate that the last `step` gave each group."""
         return self._last_lr
 
     def step(self) -> None:
+        """Advance `last_epoch` by one, and set each group's `"lr"`."""
         self.last_epoch += 1
         self._set(self.get_lr())
 
     def state_dict(self) -> dict[str, Any]:
+        """The schedule's settings and position, without the optimizer or any function."""
         return {name: deepcopy(value) for name, value in vars(self).items() if name not in self.unsaved}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -293,6 +296,7 @@ class ReduceLROnPlateau(LRScheduler):
         self._set(group["lr"] for group in optimizer.param_groups)
 
     def step(self, metrics: Any) -> None:  # type: ignore[override]
+        """Take the latest value of the metric, a number or a tensor of one value, and lower the rates if it is time."""
         metric, sign = float(metrics), 1 if self.mode == "max" else -1
         margin = sign * self.threshold
         self.last_epoch += 1

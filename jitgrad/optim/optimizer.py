@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from typing import Any, ClassVar, TypeAlias
 
 from jitgrad.ir import DType, dtypes
@@ -18,7 +19,10 @@ Rule: TypeAlias = Callable[[Tensor, Tensor, State], Tensor]
 
 
 class Optimizer:
-    """A subclass gives `state_names` and `rule`, or else replaces `step`."""
+    """Holds `param_groups`, and in `state` a dict for each parameter.
+
+    A subclass gives `state_names` and `rule`, or else replaces `step` and keeps what it likes in those dicts.
+    """
 
     non_negative: ClassVar[tuple[str, ...]] = ()
     """The settings that must not be below 0."""
@@ -76,6 +80,7 @@ class Optimizer:
         self._complete_state(group, [param for param in params if param.requires_grad])
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Set each parameter's `.grad` to None, or without `set_to_none` to zeros."""
         clear_gradients((param for group in self.param_groups for param in group["params"]), set_to_none)
 
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
@@ -95,9 +100,11 @@ class Optimizer:
             numbers = range(start, start := start + len(group["params"]))
             groups.append(group | {"params": list(numbers)})
             for number, param, count in zip(numbers, group["params"], counts.counts.tolist(), strict=True):
+                saved = _copy_of(self.state[param])
                 if count:
-                    saved = {name: tensor.detach() for name, tensor in self.state[param].items()}
                     state[number] = {"step": Tensor(count), **saved}
+                elif saved and not self._has_rule():
+                    state[number] = saved
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -112,10 +119,10 @@ class Optimizer:
             self.check(groups[-1])
             entries = [state_dict["state"].get(number, {}) for number in saved_group["params"]]
             # PyTorch's SGD saves no count. To it, all that matters is whether there has been a step.
-            steps = [int(entry.get("step", bool(entry))) for entry in entries]
+            steps = [int(entry.get("step", bool(entry))) if self._has_rule() else 0 for entry in entries]
             counts.append(StepCounts(steps, _device_of(group["params"])))
             for param, entry in zip(group["params"], entries, strict=True):
-                state[param] = {name: _loaded(name, value, param) for name, value in entry.items() if name != "step"}
+                state[param] = _loaded(entry, param) if self._has_rule() else _copy_of(entry, param.device)
         self._counts, self.state = counts, state
         for group, loaded in zip(self.param_groups, groups, strict=True):
             group.update(loaded)
@@ -124,6 +131,10 @@ class Optimizer:
     def __repr__(self) -> str:
         groups = [group | {"params": len(group["params"])} for group in self.param_groups]
         return f"{type(self).__name__}({groups})"
+
+    def _has_rule(self) -> bool:
+        """If not, a subclass's own `step` keeps the state, which may hold anything."""
+        return type(self).rule is not Optimizer.rule
 
     def _complete_state(self, group: Group, params: list[Tensor]) -> None:
         for name in self.state_names(group):
@@ -182,8 +193,18 @@ def _working_dtype(param: Tensor) -> DType:
     return dtypes.float32 if param.dtype in dtypes.HALVES else param.dtype
 
 
-def _loaded(name: str, value: Any, param: Tensor) -> Tensor:
-    tensor = Tensor(value, _working_dtype(param), param.device)
-    if tensor.shape != param.shape:
-        raise ValueError(f"load_state_dict: {name} has shape {tensor.shape}, but its parameter {param.shape}")
-    return tensor
+def _copy_of(state: Mapping[str, Any], device: str | None = None) -> dict[str, Any]:
+    return {
+        name: Tensor(value, device=device) if isinstance(value, Tensor) else deepcopy(value)
+        for name, value in state.items()
+    }
+
+
+def _loaded(saved: Mapping[str, Any], param: Tensor) -> State:
+    state = {
+        name: Tensor(value, _working_dtype(param), param.device) for name, value in saved.items() if name != "step"
+    }
+    for name, tensor in state.items():
+        if tensor.shape != param.shape:
+            raise ValueError(f"load_state_dict: {name} has shape {tensor.shape}, but its parameter {param.shape}")
+    return state

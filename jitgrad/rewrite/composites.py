@@ -11,3 +11,4 @@ lower_composites = PatternMatcher(
         (UPat((Ops.LEAF, Ops.DETACH), src=(UPat.var("value"),)), lambda value: value, "strip_gradient_marker"),
     ]
 )
+"""The matcher that replaces each composite by its decomposition, and drops the marks that only gradients need."""

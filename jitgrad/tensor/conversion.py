@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from jitgrad.tensor.terms import MEGABYTE_BITS, SAME, Role, Step, Term, copied, 
 
 DTYPES = {dtype.storage: dtype for dtype in dtypes.ALL if dtype is not dtypes.bfloat16}
 """By NumPy's dtype, in the machine's byte order."""
+MAX_AXES = 64
+"""NumPy's limit, through which values are read."""
 _MOVE = Step(MOVE)
 
 
@@ -86,14 +89,15 @@ def term_of(data: Any, dtype: DType | None = None, device: str | None = None) ->
 
 
 def _holds_tensor(data: list[Any] | tuple[Any, ...]) -> bool:
-    pending = [data]
-    for items in pending:
-        kinds = set(map(type, items))
+    level = [data]
+    for _ in range(MAX_AXES + 1):
+        kinds = set(map(type, chain.from_iterable(level)))
         if any(issubclass(kind, Handle) or kind is RuntimeScalar for kind in kinds):
             return True
-        if any(issubclass(kind, (list, tuple)) for kind in kinds):
-            pending += [item for item in items if isinstance(item, (list, tuple))]
-    return False
+        if not any(issubclass(kind, (list, tuple)) for kind in kinds):
+            return False
+        level = list({id(item): item for items in level for item in items if isinstance(item, (list, tuple))}.values())
+    raise ValueError(f"Tensor: the data holds itself, or is nested more than {MAX_AXES} deep")
 
 
 def _host_array(data: Any, dtype: DType | None) -> NDArray[Any]:

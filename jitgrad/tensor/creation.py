@@ -89,6 +89,8 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: 
     if isinstance(obj, Handle.tensor_type):
         if dtype in (None, obj.dtype) and device in (None, obj.device) and not copy:
             return obj
+        if copy and not obj.requires_grad:
+            return Handle.tensor_type(obj, dtype, device)
         if copy is not False:
             return obj.astype(dtype or obj.dtype).to(device)
     if copy is False:

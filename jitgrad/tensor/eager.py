@@ -73,11 +73,11 @@ class _Program:
     """The numbers of its results that belong there."""
     sizes: Mapping[str, int] | None = None
     allowance: Iterator[bool] | None = None
-    """These two are those of size-generic code."""
+    """For code that serves many sizes: `sizes` binds it, and `allowance` counts the calls before it is specialized."""
 
 
 class _Plan:
-    """What is known of one structure."""
+    """The programs compiled for one structure of graph, and which of its constants vary."""
 
     __slots__ = ("limits", "programs", "recent", "variation", "views")
 
@@ -152,7 +152,7 @@ def buffers_of(*terms: Term) -> list[Storage]:
 
 
 def compute(roots: Sequence[Term], may_overwrite: bool = True) -> None:
-    """Give the roots their buffers, and so too the terms under them that are held and worth it."""
+    """Give the roots their buffers. Terms under them that the user still holds get theirs too, if worth storing."""
     while True:
         graph = Graph(roots)
         terms, buffers = graph.terms, graph.buffers

@@ -1,4 +1,7 @@
-"""The state of a tensor: a name for a term. Values never change; names do."""
+"""`Handle`, the state of a tensor: the term that is its value now, and its gradient.
+
+A term's value never changes. Assigning to a tensor points its handle at another term.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +19,15 @@ UNREAD: Any = object()
 """The gradient of a trace's view of an outside tensor, until the trace reads or sets it."""
 
 reforms = [0]
-"""How often a tensor has taken another shape, dtype or device. While it stands still, its identity tells them."""
+"""Counts the times that any tensor has changed its shape, dtype or device. While the count is unchanged, a guard that
+has checked a tensor's identity need not check those."""
 
 
 class Handle:
     __slots__ = ("__weakref__", "_grad", "_scope", "_term")
 
     _term: Term
-    """Only its owner names a term in the role of a leaf."""
+    """A term in the role of a leaf belongs to one handle, and no other may point at it."""
     _grad: Tensor | None
     _scope: Scope | None
     """The trace that made this tensor."""
@@ -36,7 +40,7 @@ class Handle:
         return self if scope is None or self._scope is scope else scope.view(self)
 
     def _rebind(self, term: Term) -> None:
-        """Name another value. A leaf stays one, and forgets where the value came from."""
+        """Point at another value. A leaf stays a leaf, so no gradient flows to what that value was computed from."""
         self._term = marked(term, self._term.step, Role.LEAF) if self._is_leaf() else term
 
     def _is_leaf(self) -> bool:
@@ -50,16 +54,19 @@ class Handle:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The extent of each axis."""
         if (scope := current_mode().scope) is None or scope.ledger is None or scope.ledger.extents is None:
             return self._term.kind.shape
         return scope.ledger.shape(self._local()._term.kind.shape)
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self._term.kind.dtype
 
     @property
     def device(self) -> str:
+        """Where the value lies: "cpu" or "cuda"."""
         return self._term.kind.device or "cpu"
 
 

@@ -10,6 +10,7 @@ from jitgrad import ops
 from jitgrad.errors import DeviceError
 from jitgrad.ir import DType, dtypes
 from jitgrad.settings import current_options, device_name
+from jitgrad.tensor.conversion import MAX_AXES
 from jitgrad.tensor.handle import Handle
 from jitgrad.tensor.placement import CPU, GPU, usable
 from jitgrad.tensor.scalars import pin
@@ -17,8 +18,6 @@ from jitgrad.tensor.scalars import pin
 __all__ = ["__array_namespace_info__", "can_cast", "finfo", "iinfo", "isdtype", "result_type"]
 
 Answer = TypeVar("Answer")
-
-_MAX_DIMENSIONS = 64  # NumPy's, through which values are read
 
 
 def _on_dtypes(function: Callable[..., Answer]) -> Callable[..., Answer]:
@@ -36,7 +35,7 @@ isdtype = ops.isdtype
 
 class NamespaceInfo:
     def capabilities(self) -> dict[str, Any]:
-        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": _MAX_DIMENSIONS}
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_AXES}
 
     def default_device(self) -> str:
         return current_options().device

@@ -95,7 +95,7 @@ def cast(term: Term, dtype: DType | None) -> Term:
 
 
 def _described(values: Sequence[Any], operands: list[Term], tracing: bool) -> tuple[Any, ...]:
-    """A key that no values share which a function could tell apart. Their terms are added to `operands`."""
+    """A cache key for arguments, which differs wherever a function could tell them apart. Terms go to `operands`."""
     parts: list[Any] = []
     for value in values:
         sort = type(value)

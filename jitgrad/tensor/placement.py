@@ -27,7 +27,7 @@ def default_device() -> str:
 
 
 def free_device() -> str | None:
-    """For a result of host data alone. A trace keeps it free, as NumPy would have computed it in the plain function."""
+    """The device of a result computed from host data alone. In a trace that is None, so it can meet any tensor."""
     device = default_device()
     return None if device == CPU and current_mode().scope is not None else device
 
@@ -52,7 +52,7 @@ def running_device(kinds: Iterable[Kind]) -> str:
 
 
 def is_away(kind: Kind, device: str) -> bool:
-    """Whether a value lies elsewhere than a program on `device` works."""
+    """Whether a value lies on another device than `device`, where a program runs, and so must be copied."""
     return (kind.device or CPU) != device
 
 

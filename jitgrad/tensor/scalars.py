@@ -62,7 +62,7 @@ class Extents(dict[Index, int]):
 
 
 class Ledger:
-    """The arithmetic that one trace did on run-time scalars, and the outcomes that its graph rests on."""
+    """The arithmetic that one trace did on run-time scalars, and the results that must not change for it to hold."""
 
     scope: Scope
 
@@ -101,12 +101,12 @@ class Ledger:
 
 
 def concrete(value: Any) -> Any:
-    """The present value of a run-time scalar, which no trace is told of."""
+    """The value that a run-time scalar has now. Unlike `pin`, this does not tie the trace to that value."""
     return value._value if type(value) is RuntimeScalar else value
 
 
 def pin(value: Any) -> Any:
-    """The value of a run-time scalar. The trace then holds for that value alone."""
+    """The value of a run-time scalar. The trace is then guarded on that value, and holds for no other."""
     if type(value) is not RuntimeScalar:
         return value
     if (ledger := _active_ledger()) is not None and value._ledger is ledger:
@@ -122,6 +122,7 @@ def symbolic(value: Any) -> Any:
 
 
 def derive(function: Callable[..., Any], *operands: Any) -> RuntimeScalar:
+    """`function` of the operands, recorded so that it is computed again at each call if any is a run-time scalar."""
     ledger = _active_ledger()
     own = [each if type(each) is RuntimeScalar and each._ledger is ledger else concrete(each) for each in operands]
     if ledger is None or not any(type(each) is RuntimeScalar for each in own):

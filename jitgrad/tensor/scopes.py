@@ -1,4 +1,7 @@
-"""A trace's own picture of the world: views of the tensors from outside, on which stand-ins take the place of data."""
+"""`Scope`: what one trace knows of the tensors made outside it, and of its random draws.
+
+Traced code never touches such a tensor. It gets a `View`, a local tensor whose value is a stand-in.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ BOUNDARY = Step(MARK)
 
 @dataclass(eq=False, slots=True)
 class View:
-    """`local` takes every read and write that the traced code aims at `original`."""
+    """Every read and write of `original` by the traced code goes to `local` instead."""
 
     original: Handle
     local: Handle
@@ -33,7 +36,7 @@ class View:
 
     @property
     def written(self) -> bool:
-        """Whether the value has changed, or else its history has."""
+        """Whether the trace has given it another value, or the same value with another history for gradients."""
         term = self.local._term
         return term is not self.start and (term.kind.derived or unmarked(term) is not self.stand_in)
 

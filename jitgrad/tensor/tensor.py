@@ -49,30 +49,39 @@ def _explained(error: TracingError, reader: str) -> TracingError:
 
 
 class Tensor(Operators):
-    """`data` is copied. Python floats make float32, Python integers int64, and arrays keep their dtype."""
+    """An array of one dtype on one device. Its operations are recorded, and run when a value is needed.
+
+    `data` is copied. Python floats make float32, Python integers int64, and arrays keep their dtype.
+    """
 
     __slots__ = ()
 
     def __init__(self, data: Any, dtype: Any = None, device: str | None = None, requires_grad: bool = False) -> None:
         dtype = None if dtype is None else ops.as_dtype(dtype)
+        if isinstance(data, Handle):  # a view of a file is copied now, since a conversion would read it only later
+            value = detached(data._local()._term)
+            data = wrap(value if device == GPU else apart_from_files(value), current_mode().scope)
         term = tensor_term(data, dtype, None if device is None else usable(device))
-        self._term = apart_from_files(detached(term)) if requires_grad or isinstance(data, Handle) else term
+        self._term = detached(term) if requires_grad else term
         self._grad, self._scope = None, current_mode().scope
         if requires_grad:
             self.requires_grad = True
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         if calls_attribute(sys._getframe(1)):
             raise TypeError("size is the number of elements, not a method: write x.shape, or x.shape[axis]")
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the elements take in memory."""
         return self.size * self.dtype.itemsize
 
     @property
@@ -100,12 +109,14 @@ class Tensor(Operators):
         return moved if dtype is None or ops.as_dtype(dtype) is self.dtype else moved.astype(dtype)
 
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+        """The Array API's name for `to(device)`."""
         return self.to(device)
 
     # Gradients
 
     @property
     def requires_grad(self) -> bool:
+        """Whether gradients flow to or through this tensor. Setting it makes the tensor a leaf, or detaches it."""
         return self._local()._term.kind.tracked
 
     @requires_grad.setter
@@ -122,6 +133,7 @@ class Tensor(Operators):
         return not self._local()._term.kind.derived
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad`, and give this tensor."""
         self.requires_grad = requires_grad
         return self
 
@@ -188,9 +200,11 @@ class Tensor(Operators):
         return array
 
     def tolist(self) -> Any:
+        """The values as nested lists of Python numbers, or as one number if there are no axes."""
         return shared_array(self).tolist()
 
     def item(self) -> Any:
+        """The only value, as a Python number."""
         return self._only_value("item")
 
     def _only_value(self, name: str) -> Any:
@@ -320,10 +334,10 @@ class Tensor(Operators):
         return self._copied(lambda part: copy.deepcopy(part, memo))
 
     def _copied(self, copy_part: Any) -> Self:
-        """Another name for the value, which needs no copy since values never change."""
+        """Another name for the value, which needs no copy since values never change, unless it lies in a file."""
         local, other = self._local(), object.__new__(type(self))
         parts = copy_part((self.grad, getattr(self, "__dict__", None)))
-        other.__setstate__((detached(local._term), local._is_leaf(), *parts))
+        other.__setstate__((apart_from_files(detached(local._term)), local._is_leaf(), *parts))
         return other
 
 

@@ -1,5 +1,8 @@
-"""The order of collectives. Each one reads and assigns a hidden tensor, the turn, so traces and loops carry it as they
-do any state. Outside a trace they run at once: no pending term holds one, so reading a tensor never communicates."""
+"""Keeps collectives in the order of their lines.
+
+Each one reads and assigns a hidden counter tensor, the *turn*, which traces and loops carry like any other state.
+Outside a trace a collective runs at once, so reading a tensor never communicates.
+"""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ _WATCHES = 64  # as many as there are cached functions; passes that are forgotte
 
 
 class _Revision(PassManager):
-    """No passes, but an identity. Beside the user's, it makes the options a new key in every cache."""
+    """An empty pass manager. A new one joins the user's passes when their state changes, so every cache misses."""
 
 
 def _code_in(value: object) -> list[Any]:
@@ -101,7 +101,7 @@ def revised(options: Options) -> Options:
 
 @contextmanager
 def running_passes(options: Options) -> Iterator[None]:
-    """A block in which the options' passes may run. All watches overlook it, since they may share a pass."""
+    """A block in which the options' passes run. What they change meanwhile does not count as a change of state."""
     watches = _watches.values() if options.passes else ()
     for watch in list(watches):
         watch.passes()

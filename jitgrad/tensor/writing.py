@@ -39,8 +39,11 @@ class BeingWritten(Exception):
 
 
 def wait_for_writers() -> None:
-    """Give other threads time. This thread's own write has been broken into by a signal handler, which runs between
-    kernels and never amid their stores, so it may have the buffers back."""
+    """Sleep briefly, so that other threads can finish their writes.
+
+    If this thread is itself writing, the caller is a signal handler. Those run between kernels, never amid their
+    stores, so the terms can safely have their buffers back.
+    """
     for thread, taken in writes[:]:
         if thread == get_ident():
             for term, buffer in zip(taken, taken[len(taken) // 2 :], strict=False):

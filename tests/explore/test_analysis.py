@@ -102,9 +102,9 @@ def test_weights_that_fit_the_cache_singly_but_not_together_come_from_memory():
 
 
 def test_a_registered_target_has_its_own_roofline():
-    register_target(replace(target_named("avx2"), name="slow-clock", hertz=1e6, cores=1))
+    register_target(replace(target_named("avx2"), name="slow-clock", hertz=2e6, cores=1))
     (kernel,) = jg.analyze(lambda x: x + 1, ones(1 << 20), target="slow-clock").kernels
-    assert kernel.least_seconds == pytest.approx((1 << 20) / 32e6)
+    assert kernel.least_seconds == pytest.approx((1 << 20) / 64e6)
     assert kernel.bound == "compute"
 
 

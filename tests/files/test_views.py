@@ -1,5 +1,6 @@
 """A loaded tensor, and a slice or bit cast of it, is a view of the file, which no write reaches."""
 
+import copy
 import json
 import os
 import pickle
@@ -83,7 +84,8 @@ def test_gradients_flow_through_views(path):
 def test_copies_outlive_a_file_that_is_overwritten_in_place(path):
     x, layer = jg.load(path)["x"], nn.Linear(19, 6, bias=False)
     layer.load_state_dict({"weight": x[0]})
-    copies = [Tensor(x[0]), layer.weight, pickle.loads(pickle.dumps(x[0]))]
+    copies = [Tensor(x[0]), layer.weight, pickle.loads(pickle.dumps(x[0])), copy.deepcopy(x[0])]
+    copies += [Tensor(x[0], jg.float64), jg.asarray(x[0], copy=True)]
     path.write_bytes(bytes(path.stat().st_size))
     path.unlink()
     for each in copies:

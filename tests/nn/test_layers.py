@@ -348,3 +348,8 @@ def test_pad_continues_the_tensor_before_it_crops(mode):
 def test_errors(action, message):
     with pytest.raises(ValueError, match=message):
         action()
+
+
+def test_average_pooling_over_one_axis_has_no_divisor_to_ignore():
+    with pytest.raises(TypeError, match="divisor_override"):
+        nn.AvgPool1d(2, divisor_override=1)

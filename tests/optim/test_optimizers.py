@@ -243,3 +243,19 @@ SAVED = {"state": {0: {"step": 1, "exp_avg": np.zeros(2)}}, "param_groups": [{"p
 def test_errors(action, error, message):
     with pytest.raises(error, match=message):
         action()
+
+
+def test_a_subclass_with_its_own_step_resumes_with_its_state(tmp_path):
+    class Averaged(optim.Optimizer):
+        def step(self):
+            (param,) = self.param_groups[0]["params"]
+            state = self.state[param]
+            state["step"], state["total"] = state.get("step", 0) + 1, state.get("total", 0) + param.detach().sum()
+
+    weight = nn.Parameter([1.0, 2.0])
+    first, second = Averaged([weight], {}), Averaged([weight], {})
+    first.step()
+    jg.save(tmp_path / "saved", first.state_dict())
+    second.load_state_dict(jg.load(tmp_path / "saved"))
+    second.step()
+    assert second.state[weight]["step"] == 2 and second.state[weight]["total"].item() == 6

@@ -205,3 +205,10 @@ def test_draws_follow_the_seed_and_not_the_order_of_reading():
     assert set(Tensor.randint(2, 5, 100).tolist()) == {2, 3, 4}
     with pytest.raises(TypeError, match=re.escape("manual_seed: the seed must be an integer")):
         jg.manual_seed(1.5)
+
+
+def test_a_list_that_holds_itself_is_refused():
+    data = []
+    data += [data, data]
+    with pytest.raises(ValueError, match="holds itself"):
+        Tensor(data)

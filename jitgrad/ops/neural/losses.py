@@ -237,7 +237,7 @@ def kl_div(input: UOp, target: UOp, reduction: str = "mean", log_target: bool = 
 def poisson_nll_loss(
     input: UOp, target: UOp, log_input: bool = True, full: bool = False, eps: float = 1e-8, reduction: str = "mean"
 ) -> UOp:
-    """The surprise at counts, given their rates or the logarithms of those. `full` adds Stirling's `log(target!)`."""
+    """The negative log-likelihood of counts, given rates or their logarithms. `full` adds Stirling's `log(target!)`."""
     name = "poisson_nll_loss"
     x, y = widened(name, input, target)
     losses = exp(x) - y * x if log_input else x - y * log(x + as_float(name, "eps", eps))
@@ -250,7 +250,10 @@ def poisson_nll_loss(
 def gaussian_nll_loss(
     input: UOp, target: UOp, var: UOp, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> UOp:
-    """The surprise at `target`, given means and variances. A variance counts as at least `eps`, and may serve a row."""
+    """The negative log-likelihood of `target`, given means and variances. A variance counts as at least `eps`.
+
+    `var` may have one value for each row.
+    """
     name = "gaussian_nll_loss"
     x, y, spread = widened(
         name, input, target, nodes.along(var, input.shape, 0) if var.shape == input.shape[:-1] else var

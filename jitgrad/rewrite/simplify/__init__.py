@@ -12,5 +12,6 @@ from jitgrad.rewrite.simplify.strength import strength_rules
 # Movement comes first because it bares the constants that the later tables look for, and strength reduction comes
 # last because it would hide a remainder that bounds can drop.
 simplify = movement_rules + constant_rules + interval_rules + identity_rules + strength_rules
+"""The matcher of the compiler's own algebra: movements, constants, bounds, identities and cheaper operations."""
 
 __all__ = ["simplify"]

@@ -37,14 +37,16 @@ Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 # Preparing costs about one call's packing, and makes whoever writes the tensor copy it. It takes a few calls to repay.
 _WORTHWHILE_CALLS = 4
-_STRIKES = 3
+_STRIKES = 3  # early changes in a row, after which a tensor is no longer prepared
 MOST_COPIED_BYTES = 128 << 20
 """A prepared copy of a file's weights doubles their memory, and gains only a few percent on products of many rows."""
 
 
 class Prepared:
-    """The work done on an entry's constants. Holding their buffers keeps those from being written in place, so a
-    buffer's identity tells its contents."""
+    """The packed weights and other work done once on an entry's constants.
+
+    It holds their buffers, so that a writer must copy them. The same buffer therefore always has the same contents.
+    """
 
     __slots__ = ("calls", "current", "executable", "give_up", "storage", "strikes", "tensors")
 

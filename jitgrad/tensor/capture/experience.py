@@ -19,6 +19,8 @@ _STRUCTURES = 16  # a function whose constants keep changing has one or two
 
 
 class Experience:
+    """A *site* is a hash of the path by which a function reaches a place in its state, so it is alike in all traces."""
+
     def __init__(self) -> None:
         self.volatile: set[int] = set()
         """The sites that have held different things. Numbers there are inputs, and objects are matched by form."""
@@ -42,13 +44,13 @@ class Experience:
             if site not in self.volatile and site in last and not all(map(same, now, last[site])):
                 self.volatile.add(site)
                 outdated |= last[site][1] is not None and not holder.found.passed
-        # Arguments take turns, so there only the same array with other contents is news.
+        # Calls may alternate between arguments, so an array among those counts only if that very array has changed.
         checksums = self._checksums
         self._checksums = {id(x.value) if x.passed else x.site: zlib.crc32(contents) for x, contents in state.arrays}
         return outdated or any(checksums.get(place, now) != now for place, now in self._checksums.items())
 
     def borrowed(self) -> Experience:
-        """A copy that may learn without this one doing so."""
+        """A copy for a tool to trace with, so that the jitted function itself learns nothing from that."""
         other = copy.copy(self)
         other.volatile, other.rewrites = set(self.volatile), Counter(self.rewrites)
         other.variation = lambda structure: copy.copy(self.variation(structure))  # type: ignore[assignment]

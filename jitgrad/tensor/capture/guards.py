@@ -78,7 +78,7 @@ class Guards:
             source.variables[id(trace.sizes.extents)] = f"{self._binding}[0]"
 
     def _slots(self, holder: Holder) -> dict[Any, Any]:
-        """The places of a holder that the trace rests on, with what they held."""
+        """The keys of a holder that must be guarded, with what they held before the trace."""
         if holder in self.trace.logs:
             return {}
         replayed = {key: holder.before.get(key, MISSING) for key in self.trace.replays.get(holder, ())}
@@ -90,7 +90,7 @@ class Guards:
         }
 
     def _find_held(self) -> set[int]:
-        """The `id`s of the held objects. An object's standing can only rise, so each is visited at most twice."""
+        """The `id`s of the held objects. One can only go from matched to held, so each is visited at most twice."""
         trace, state = self.trace, self.trace.state
         standing: dict[int, bool] = {}
         pending: list[tuple[Found, bool]] = [(state.call, False), (state.function, True)]

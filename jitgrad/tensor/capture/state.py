@@ -53,10 +53,10 @@ class Found:
     passed: bool
     """Whether that path starts at the arguments."""
     argument: bool
-    """Whether it does, and has only containers and records on it."""
+    """Whether that path starts at the arguments and leads only through containers and records."""
     holders: list[Holder] = field(default_factory=list)
     parts: list[Found] = field(default_factory=list)
-    """What it refers to for good."""
+    """The objects that it refers to through references that cannot be reassigned."""
     parents: list[tuple[Holder, Any]] = field(default_factory=list)
     working: Any = None
     """What the trace sees: the value, or a copy with run-time scalars and tensors put in."""
