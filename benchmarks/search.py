@@ -20,7 +20,7 @@ from jitgrad.engine.compiled import target_for
 from jitgrad.engine.pipeline import Job
 from jitgrad.schedule.axes import Axes
 from jitgrad.settings import current_options
-from jitgrad.tensor.tracing import trace_function
+from jitgrad.tensor.transforms.jit import trace_function
 
 NAIVE = "naive_matmul"
 ROWS = (

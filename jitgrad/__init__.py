@@ -30,8 +30,8 @@ from jitgrad.tensor import value_and_grad as value_and_grad
 from jitgrad.tensor import vmap as vmap
 from jitgrad.tensor import while_loop as while_loop
 from jitgrad.tensor.creation import *
+from jitgrad.tensor.datatypes import *
 from jitgrad.tensor.functions import *
-from jitgrad.tensor.inspection import *
 from jitgrad.tensor.selecting import *
 
 with _contextlib.suppress(ImportError):

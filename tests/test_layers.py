@@ -49,3 +49,15 @@ def test_imports_point_upwards(package):
         if library == "jitgrad":
             imported = inside[0] if inside and inside[0] in DEPTH else "__init__"
             assert imported == package or DEPTH[imported] < DEPTH[package], f"{path} imports {imported}"
+
+
+def test_the_parts_of_tensor_have_an_order():
+    """`Tensor` may be named early, for annotations."""
+    order = ["lazy", "state", "running", "its own modules", "capture", "transforms"]
+
+    def depth(part):
+        return order.index(part if part in order else "its own modules")
+
+    for path, names in imports_of("tensor"):
+        if names[:2] == ["jitgrad", "tensor"] and path.name != "__init__.py" and names[-1] != "Tensor":
+            assert depth(names[2]) <= depth(path.parent.name), f"{path} imports {'.'.join(names)}"

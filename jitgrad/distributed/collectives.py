@@ -17,15 +17,15 @@ from jitgrad.ops import nodes
 from jitgrad.ops.arguments import as_axis
 from jitgrad.ops.collectives import REDUCTIONS, Request, collective, reduced
 from jitgrad.ops.promotion import floating
-from jitgrad.tensor.conversion import term_of
-from jitgrad.tensor.handle import Handle, wrap
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.operations import Bundle, apply, cast, placeholder
-from jitgrad.tensor.placement import CPU, free_device
-from jitgrad.tensor.scalars import concrete, pin
-from jitgrad.tensor.terms import Term
-from jitgrad.tensor.trees import dict_keys, leaves, with_leaves
-from jitgrad.tensor.turns import pass_turn, turn
+from jitgrad.tensor.lazy.handle import Handle, wrap
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.operations import Bundle, apply, cast, placeholder
+from jitgrad.tensor.lazy.placement import CPU, free_device
+from jitgrad.tensor.lazy.scalars import concrete, pin
+from jitgrad.tensor.lazy.terms import Term
+from jitgrad.tensor.running.conversion import term_of
+from jitgrad.tensor.running.turns import pass_turn, turn
+from jitgrad.tensor.state.trees import dict_keys, leaves, with_leaves
 
 _SHOWN_KEYS = 8  # about a line of an error
 

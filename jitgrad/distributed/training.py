@@ -11,10 +11,11 @@ from jitgrad.distributed.collectives import broadcast, communicate, rank, world_
 from jitgrad.errors import DistributedError, TracingError
 from jitgrad.nn import Module
 from jitgrad.ops.collectives import Request
-from jitgrad.tensor import Tensor, generator, no_grad
-from jitgrad.tensor.conversion import term_of
-from jitgrad.tensor.handle import wrap
-from jitgrad.tensor.mode import current_mode
+from jitgrad.tensor import Tensor, no_grad
+from jitgrad.tensor.lazy import generator
+from jitgrad.tensor.lazy.handle import wrap
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.running.conversion import term_of
 
 Model = TypeVar("Model", bound=Module)
 

@@ -21,7 +21,7 @@ from jitgrad.ir.printer import format_graph, operation_name
 from jitgrad.ir.uop import toposort
 from jitgrad.schedule.ranges import estimate
 from jitgrad.tensor.tensor import Tensor
-from jitgrad.tensor.tracing import drafted
+from jitgrad.tensor.transforms.jit import drafted
 
 _VIEWS = MOVEMENT | {Ops.LEAF, Ops.DETACH, Ops.CHECK, Ops.STORED}
 """These take no memory, and keep their first source's alive."""

@@ -13,15 +13,15 @@ import numpy as np
 
 from jitgrad.ir import DType, UOp
 from jitgrad.ir.interpreter.numbers import Array
-from jitgrad.tensor import generator
-from jitgrad.tensor.capture import access as ways
 from jitgrad.tensor.capture.entry import Draft
-from jitgrad.tensor.capture.state import Found, Holder, is_atom
 from jitgrad.tensor.capture.trace import Trace
-from jitgrad.tensor.capture.usage import positional_names
-from jitgrad.tensor.eager import buffers_of
-from jitgrad.tensor.scalars import concrete
-from jitgrad.tensor.terms import Term
+from jitgrad.tensor.lazy import generator
+from jitgrad.tensor.lazy.scalars import concrete
+from jitgrad.tensor.lazy.terms import Term
+from jitgrad.tensor.running.eager import buffers_of
+from jitgrad.tensor.state import access as ways
+from jitgrad.tensor.state.snapshot import Found, Holder, is_atom
+from jitgrad.tensor.state.usage import positional_names
 
 _LONGEST_PATH = 200  # characters, or the names along a linked list would take quadratic room
 

@@ -19,7 +19,7 @@ from jitgrad.llvm.loader import assembly, module_text
 from jitgrad.rewrite import Observer, observing
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.plan import Kernel
-from jitgrad.tensor.tracing import drafted, options_of
+from jitgrad.tensor.transforms.jit import drafted, options_of
 
 
 class _LastGraph(Observer):

@@ -25,7 +25,7 @@ from jitgrad.ir.printer import format_graph, format_payload, format_type, operat
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.ir.uop import Origin
 from jitgrad.schedule.plan import BLOCK, Check, Group, Handwritten, Kernel, Plan, Repeat
-from jitgrad.tensor.tracing import drafted
+from jitgrad.tensor.transforms.jit import drafted
 from jitgrad.tile.lower import kernel_name
 
 _SILENT = (Ops.CONST, Ops.SINK)

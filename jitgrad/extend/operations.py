@@ -15,18 +15,19 @@ from jitgrad.ir import Ops, UOp
 from jitgrad.ir.interpreter.numbers import from_storage
 from jitgrad.ir.payloads import Function
 from jitgrad.ops import nodes
+from jitgrad.ops.arguments import require_function
 from jitgrad.ops.control import call, function_of, inline
 from jitgrad.ops.custom import Custom
 from jitgrad.rewrite import UPat, Where
-from jitgrad.tensor.bodies import Body, Closed, require_function
-from jitgrad.tensor.conversion import term_of
-from jitgrad.tensor.eager import PENDING_LIMIT, limit_pending
-from jitgrad.tensor.handle import Handle, wrap
-from jitgrad.tensor.mode import current_mode, no_grad
-from jitgrad.tensor.operations import Result, apply, cast
-from jitgrad.tensor.placement import common_device, free_device
-from jitgrad.tensor.scalars import pin
-from jitgrad.tensor.terms import Term, stand_in
+from jitgrad.tensor.lazy.handle import Handle, wrap
+from jitgrad.tensor.lazy.mode import current_mode, no_grad
+from jitgrad.tensor.lazy.operations import Result, apply, cast
+from jitgrad.tensor.lazy.placement import common_device, free_device
+from jitgrad.tensor.lazy.scalars import pin
+from jitgrad.tensor.lazy.terms import Term, stand_in
+from jitgrad.tensor.running.conversion import term_of
+from jitgrad.tensor.running.eager import PENDING_LIMIT, limit_pending
+from jitgrad.tensor.transforms.bodies import Body, Closed
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -14,6 +14,7 @@ from jitgrad.extend.nests import Edits, LoopNest
 from jitgrad.gpu.contract_schedule import Choice, PipelinePlanner
 from jitgrad.ir import UOp
 from jitgrad.ir.verify import verify_tiles
+from jitgrad.ops.arguments import require_function
 from jitgrad.rewrite import Pass
 from jitgrad.schedule.axes import Axes
 from jitgrad.schedule.contraction import contiguous_axis, main_load
@@ -22,7 +23,6 @@ from jitgrad.schedule.loops import Kind, Loop, Place, Schedule
 from jitgrad.schedule.plan import Kernel, Plan
 from jitgrad.schedule.ranges import points
 from jitgrad.settings import Options
-from jitgrad.tensor.bodies import require_function
 
 PRIORITY = 250
 """After the heuristics and the search have chosen, and before what a schedule stages ahead gets its kernels."""

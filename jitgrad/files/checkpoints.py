@@ -16,12 +16,12 @@ from jitgrad.files.header import Entry, Header, read_header
 from jitgrad.files.nesting import OUTLINE, flatten, nest
 from jitgrad.ir import dtypes
 from jitgrad.tensor import Tensor
-from jitgrad.tensor.conversion import term_of
-from jitgrad.tensor.eager import buffers_of
-from jitgrad.tensor.handle import wrap
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.placement import default_device, usable
-from jitgrad.tensor.terms import stored
+from jitgrad.tensor.lazy.handle import wrap
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.placement import default_device, usable
+from jitgrad.tensor.lazy.terms import stored
+from jitgrad.tensor.running.conversion import term_of
+from jitgrad.tensor.running.eager import buffers_of
 
 LEAST_MAPPED_BYTES = 4 << 20
 """A mapping holds a file descriptor, of which a process often has only 1,024. A smaller file is read in about 1 ms."""

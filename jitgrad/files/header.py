@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from jitgrad.ir import DType, dtypes
-from jitgrad.tensor.conversion import MAX_AXES
+from jitgrad.tensor.running.conversion import MAX_AXES
 
 METADATA = "__metadata__"
 MAX_HEADER_BYTES = 100_000_000

@@ -30,7 +30,7 @@ from jitgrad.kernel.statements import (
 from jitgrad.kernel.tiles import Tile, Value, as_tile, common_shape, hold, integer, is_whole, operand
 from jitgrad.ops.arguments import as_axis, as_int, as_tuple
 from jitgrad.ops.promotion import as_dtype, common_dtype
-from jitgrad.tensor.scalars import pin
+from jitgrad.tensor.lazy.scalars import pin
 
 _FIRST_NAME, _NAMES = 2, 16
 """A block has 16 barriers, of which the compiler uses two."""

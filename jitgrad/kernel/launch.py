@@ -26,9 +26,9 @@ from jitgrad.ops.control import launch
 from jitgrad.ops.promotion import as_dtype
 from jitgrad.settings import current_options
 from jitgrad.tensor import Tensor
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.scalars import pin
 from jitgrad.tensor.lifting import lift
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.scalars import pin
 
 # The limits of a GPU's launch. They hold on a CPU too, so that a kernel runs on both or on neither.
 MAX_THREADS, MAX_CLUSTER, MAX_BLOCKS, MAX_ARRAYS = 1024, 8, 2**31 - 1, 64

@@ -20,8 +20,8 @@ from jitgrad.kernel.statements import Extents, Hold, Product, Reduce, axes_of, e
 from jitgrad.ops import nodes
 from jitgrad.ops.arguments import as_axes, as_int, broadcast_shape
 from jitgrad.ops.promotion import as_dtype, as_scalar, common_dtype, convert
-from jitgrad.tensor.handle import Handle
-from jitgrad.tensor.scalars import pin
+from jitgrad.tensor.lazy.handle import Handle
+from jitgrad.tensor.lazy.scalars import pin
 
 Value: TypeAlias = "Tile | bool | int | float"
 

@@ -19,9 +19,9 @@ from jitgrad.ops.promotion import as_dtype
 from jitgrad.settings import Options, current_options, options
 from jitgrad.tensor import Tensor, jit
 from jitgrad.tensor.creation import zeros
-from jitgrad.tensor.placement import common_device, default_device
-from jitgrad.tensor.scalars import pin
-from jitgrad.tensor.trees import leaves
+from jitgrad.tensor.lazy.placement import common_device, default_device
+from jitgrad.tensor.lazy.scalars import pin
+from jitgrad.tensor.state.trees import leaves
 
 Settings = Mapping[str, Any]
 

@@ -12,7 +12,7 @@ from jitgrad.nn.parameter import filled
 from jitgrad.tensor import Tensor, no_grad, while_loop
 from jitgrad.tensor.callers import in_place
 from jitgrad.tensor.functions import concat
-from jitgrad.tensor.mode import current_mode
+from jitgrad.tensor.lazy.mode import current_mode
 
 _BLOCK = 1 << 16
 """Values are drawn in blocks of one size, so that a whole model compiles one kernel and not one for each shape.

@@ -14,7 +14,7 @@ from jitgrad.errors import DeviceError
 from jitgrad.onnx.model import Model, load
 from jitgrad.onnx.parsing import NEWEST_OPSET
 from jitgrad.onnx.tensors import NUMBERS
-from jitgrad.tensor.placement import usable
+from jitgrad.tensor.lazy.placement import usable
 
 _DEVICES = {"CPU": "cpu", "CPU:0": "cpu", "CUDA": "cuda", "CUDA:0": "cuda"}
 

@@ -13,8 +13,8 @@ from typing import Any
 from jitgrad.ir import UOp, affine
 from jitgrad.ir.payloads import Index, Shape, Span
 from jitgrad.ops import nodes
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.scalars import derive
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.scalars import derive
 
 
 @lru_cache(maxsize=1024)

@@ -18,9 +18,9 @@ from jitgrad.onnx.parsing import parse_model
 from jitgrad.onnx.records import Graph, Port
 from jitgrad.onnx.stages import Axes, Network, Stages
 from jitgrad.tensor import Tensor
-from jitgrad.tensor.handle import wrap
-from jitgrad.tensor.placement import usable
-from jitgrad.tensor.terms import stored
+from jitgrad.tensor.lazy.handle import wrap
+from jitgrad.tensor.lazy.placement import usable
+from jitgrad.tensor.lazy.terms import stored
 
 
 def load(path: str | os.PathLike[str] | ModelProto, device: str = "cpu") -> Model:

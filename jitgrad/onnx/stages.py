@@ -21,10 +21,10 @@ from jitgrad.onnx.extents import fitted
 from jitgrad.onnx.records import Graph
 from jitgrad.onnx.translation import MISFITS, Place, Question, Scope, Translation
 from jitgrad.tensor import Tensor, jit
-from jitgrad.tensor.conversion import term_of
-from jitgrad.tensor.handle import wrap
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.operations import Bundle
+from jitgrad.tensor.lazy.handle import wrap
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.operations import Bundle
+from jitgrad.tensor.running.conversion import term_of
 
 Axes: TypeAlias = tuple[tuple[int, str], ...]
 """The dynamic axes of a tensor, with their names."""

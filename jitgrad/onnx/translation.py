@@ -24,10 +24,10 @@ from jitgrad.ops.arguments import as_int
 from jitgrad.ops.control import params_like
 from jitgrad.ops.promotion import convert
 from jitgrad.tensor import draw
-from jitgrad.tensor.conversion import placed, term_of
-from jitgrad.tensor.operations import placeholder
-from jitgrad.tensor.placement import is_away
-from jitgrad.tensor.terms import Term, stored
+from jitgrad.tensor.lazy.operations import placeholder
+from jitgrad.tensor.lazy.placement import is_away
+from jitgrad.tensor.lazy.terms import Term, stored
+from jitgrad.tensor.running.conversion import placed, term_of
 
 Scope: TypeAlias = MutableMapping[str, Value]
 Place: TypeAlias = tuple[int, int]

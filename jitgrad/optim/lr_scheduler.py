@@ -10,7 +10,7 @@ from copy import deepcopy
 from typing import Any, ClassVar
 
 from jitgrad.optim.optimizer import Group, Optimizer
-from jitgrad.tensor.scalars import math_substitutes
+from jitgrad.tensor.lazy.scalars import math_substitutes
 
 _cos: Callable[[float], float] = math_substitutes()[id(math.cos)]
 """Inside `jit`, `math.cos` would tie the trace to one step's number."""

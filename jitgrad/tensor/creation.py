@@ -11,10 +11,10 @@ import numpy as np
 
 from jitgrad import ops
 from jitgrad.ir import UOp
-from jitgrad.tensor.exchange import lies_on_gpu
-from jitgrad.tensor.handle import Handle
+from jitgrad.tensor.lazy.exchange import lies_on_gpu
+from jitgrad.tensor.lazy.handle import Handle
+from jitgrad.tensor.lazy.placement import default_device, settle, usable
 from jitgrad.tensor.lifting import lift
-from jitgrad.tensor.placement import default_device, settle, usable
 
 if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor

@@ -16,14 +16,14 @@ from jitgrad.hints import keyword_advice
 from jitgrad.ir import DType, UOp, dtypes
 from jitgrad.runtime.recording import logs, users_line
 from jitgrad.settings import current_options
-from jitgrad.tensor.conversion import term_of
-from jitgrad.tensor.eager import PENDING_LIMIT, limit_pending
-from jitgrad.tensor.handle import Handle, wrap
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.operations import Result, results_of
-from jitgrad.tensor.placement import free_device, settle
-from jitgrad.tensor.scalars import RuntimeScalar, default_dtype, derive, pin, scalar_term, symbolic, weak_kind
-from jitgrad.tensor.terms import Kind, Step, Term
+from jitgrad.tensor.lazy.handle import Handle, wrap
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.operations import Result, results_of
+from jitgrad.tensor.lazy.placement import free_device, settle
+from jitgrad.tensor.lazy.scalars import RuntimeScalar, default_dtype, derive, pin, scalar_term, symbolic, weak_kind
+from jitgrad.tensor.lazy.terms import Kind, Step, Term
+from jitgrad.tensor.running.conversion import term_of
+from jitgrad.tensor.running.eager import PENDING_LIMIT, limit_pending
 
 if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor

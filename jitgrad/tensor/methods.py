@@ -1,7 +1,7 @@
 """The functions that `Tensor` has as methods, written out so that editors and type checkers see them."""
 
 from jitgrad.tensor import creation, functions, random, selecting
-from jitgrad.tensor.handle import Handle
+from jitgrad.tensor.lazy.handle import Handle
 
 
 class Methods(Handle):

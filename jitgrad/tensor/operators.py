@@ -14,12 +14,12 @@ from jitgrad.ops import Operand
 from jitgrad.ops.indexing import PlacesNeeded
 from jitgrad.tensor import functions
 from jitgrad.tensor.callers import UNNAMED, refuse_lost_write
-from jitgrad.tensor.conversion import placed
-from jitgrad.tensor.eager import realize
-from jitgrad.tensor.handle import Handle
+from jitgrad.tensor.lazy.handle import Handle
+from jitgrad.tensor.lazy.scalars import RuntimeScalar, pin
 from jitgrad.tensor.lifting import lift
 from jitgrad.tensor.methods import Methods
-from jitgrad.tensor.scalars import RuntimeScalar, pin
+from jitgrad.tensor.running.conversion import placed
+from jitgrad.tensor.running.eager import realize
 from jitgrad.tensor.selecting import places_in_masks
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from jitgrad import ops
 from jitgrad.errors import TracingError
 from jitgrad.ir import UOp, dtypes
-from jitgrad.tensor import generator
 from jitgrad.tensor.creation import creating, spreading
-from jitgrad.tensor.handle import wrap
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.operations import apply
-from jitgrad.tensor.terms import copied
+from jitgrad.tensor.lazy import generator
+from jitgrad.tensor.lazy.handle import wrap
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.operations import apply
+from jitgrad.tensor.lazy.terms import copied
 
 if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor

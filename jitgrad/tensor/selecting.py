@@ -13,7 +13,7 @@ from jitgrad.ir import dtypes
 from jitgrad.ops.arguments import as_axis, as_int
 from jitgrad.tensor import functions
 from jitgrad.tensor.creation import arange, asarray, ones, zeros_like
-from jitgrad.tensor.handle import Handle
+from jitgrad.tensor.lazy.handle import Handle
 from jitgrad.tensor.lifting import lift
 
 if TYPE_CHECKING:

@@ -17,18 +17,18 @@ from jitgrad.engine.devices import device_named
 from jitgrad.errors import DeviceError, TracingError
 from jitgrad.hints import add_hints
 from jitgrad.ir import UOp
-from jitgrad.tensor import gradients
 from jitgrad.tensor.callers import calls_attribute
-from jitgrad.tensor.conversion import placed, shared_array, single_value, tensor_term
-from jitgrad.tensor.eager import buffers_of, compute
-from jitgrad.tensor.exchange import DLPACK_DEVICES, gpu_exchange
-from jitgrad.tensor.graphs import node_of
-from jitgrad.tensor.handle import Handle, reforms, wrap
-from jitgrad.tensor.mapped import apart_from_files
-from jitgrad.tensor.mode import current_mode
+from jitgrad.tensor.lazy.exchange import DLPACK_DEVICES, gpu_exchange
+from jitgrad.tensor.lazy.file_views import apart_from_files
+from jitgrad.tensor.lazy.graphs import node_of
+from jitgrad.tensor.lazy.handle import Handle, reforms, wrap
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.placement import CPU, GPU, default_device, usable
+from jitgrad.tensor.lazy.terms import Leaf, Role, Term, detached, marked, stored
 from jitgrad.tensor.operators import Operators
-from jitgrad.tensor.placement import CPU, GPU, default_device, usable
-from jitgrad.tensor.terms import Leaf, Role, Term, detached, marked, stored
+from jitgrad.tensor.running.backward import backward
+from jitgrad.tensor.running.conversion import placed, shared_array, single_value, tensor_term
+from jitgrad.tensor.running.eager import buffers_of, compute
 
 _shown: dict[tuple[int, int], object] = {}
 
@@ -159,7 +159,7 @@ class Tensor(Operators):
         `gradient` weighs the elements, and a single value needs none. Afterwards this tensor is detached, unless
         `retain_graph`. With `create_graph` the gradients can themselves be differentiated.
         """
-        gradients.backward(self, gradient, create_graph if retain_graph is None else retain_graph, create_graph)
+        backward(self, gradient, create_graph if retain_graph is None else retain_graph, create_graph)
 
     def detach(self) -> Tensor:
         """The same value, through which no gradient flows."""

@@ -8,7 +8,7 @@ from jitgrad.cpu.targets import host_target
 from jitgrad.engine import plain
 from jitgrad.engine.pipeline import Job
 from jitgrad.settings import Options
-from jitgrad.tensor.tracing import trace_function
+from jitgrad.tensor.transforms.jit import trace_function
 
 
 @pytest.mark.parametrize("row", [row for row in rows_on("cpu") if draw_case(row, 0).kind != "eager"])

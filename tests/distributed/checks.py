@@ -20,7 +20,7 @@ from jitgrad.engine.compiled import target_for
 from jitgrad.engine.world import world
 from jitgrad.ops import collectives
 from jitgrad.settings import current_options
-from jitgrad.tensor import generator
+from jitgrad.tensor.lazy import generator
 from tests.gpu import simulator
 
 RANK, SIZE = dist.rank(), dist.world_size()

@@ -13,7 +13,7 @@ from jitgrad.engine.pipeline import Job, plan_function
 from jitgrad.extend import ScheduleError, schedule, target_named
 from jitgrad.ir.interpreter.numbers import from_storage, rounded, to_storage
 from jitgrad.settings import Options, current_options
-from jitgrad.tensor.tracing import trace_function
+from jitgrad.tensor.transforms.jit import trace_function
 from tests.engine.running import TARGETS, expected, run_native
 from tests.gpu import sweeps
 

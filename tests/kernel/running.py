@@ -8,7 +8,7 @@ import numpy as np
 import jitgrad as jg
 from jitgrad.gpu.targets import TARGETS
 from jitgrad.ir.interpreter.numbers import from_storage, to_storage
-from jitgrad.tensor.tracing import trace_function
+from jitgrad.tensor.transforms.jit import trace_function
 from tests.engine.running import job_for, run_interpreted
 from tests.gpu.products import assemble
 

@@ -10,7 +10,7 @@ from jitgrad.engine.kernels import statistics
 from jitgrad.errors import ScheduleError
 from jitgrad.extend import custom_op
 from jitgrad.ir.interpreter import evaluate
-from jitgrad.tensor.tracing import trace_function
+from jitgrad.tensor.transforms.jit import trace_function
 from tests.engine.running import job_for, run_interpreted
 from tests.kernel.running import randn
 

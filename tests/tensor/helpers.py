@@ -9,7 +9,7 @@ from jitgrad import Tensor
 from jitgrad.engine import statistics
 from jitgrad.ir.interpreter import evaluate
 from jitgrad.ir.verify import verify_graph
-from jitgrad.tensor.tracing import trace_function
+from jitgrad.tensor.transforms.jit import trace_function
 
 
 def values(*shape, seed=0):

@@ -8,7 +8,7 @@ from jitgrad import Tensor, nn, optim
 from jitgrad.engine import compile_function
 from jitgrad.engine.link import Linker
 from jitgrad.settings import current_options
-from jitgrad.tensor.tracing import trace_function
+from jitgrad.tensor.transforms.jit import trace_function
 from tests.tensor.helpers import assert_close, compiling_at_most, interpreted, values
 
 both_ways = pytest.mark.parametrize("run", [lambda function: function, jg.jit], ids=["eager", "jit"])

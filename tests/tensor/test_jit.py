@@ -12,7 +12,7 @@ import jitgrad as jg
 from jitgrad import Tensor
 from jitgrad.engine import compile_function
 from jitgrad.settings import current_options
-from jitgrad.tensor.tracing import trace_function
+from jitgrad.tensor.transforms.jit import trace_function
 from tests.tensor.helpers import AWKWARD_ARRAYS, address, assert_close, compiling_at_most, values
 
 

@@ -11,7 +11,7 @@ import jitgrad as jg
 from jitgrad import Tensor, dtypes
 from jitgrad.ir import Ops, UOp
 from jitgrad.tensor import runtime_scalar
-from jitgrad.tensor.eager import PENDING_LIMIT
+from jitgrad.tensor.running.eager import PENDING_LIMIT
 from tests.tensor.helpers import address, assert_close, compiling_at_most, values
 
 WRITES = {

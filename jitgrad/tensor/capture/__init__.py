@@ -1,1 +1,1 @@
-"""The Python state that a traced function can reach: finding it, guarding it, and repeating what a trace did to it."""
+"""The inside of `jit`: traces a call, and writes the *entry* that guards it, runs it and repeats its effects."""

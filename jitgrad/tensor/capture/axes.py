@@ -10,11 +10,11 @@ import numpy as np
 from jitgrad.ir.affine import size
 from jitgrad.ir.payloads import Index, Shape
 from jitgrad.ops.arguments import as_axis, as_int, as_tuple
-from jitgrad.tensor.capture.usage import parameters_of, positional_names
-from jitgrad.tensor.handle import Handle
-from jitgrad.tensor.scalars import Extents
-from jitgrad.tensor.terms import Kind, kind_of
-from jitgrad.tensor.trees import leaves
+from jitgrad.tensor.lazy.handle import Handle
+from jitgrad.tensor.lazy.scalars import Extents
+from jitgrad.tensor.lazy.terms import Kind, kind_of
+from jitgrad.tensor.state.trees import leaves
+from jitgrad.tensor.state.usage import parameters_of, positional_names
 
 _BINDINGS = 1024  # for one entry; each holds a few kilobytes, and is made again in well under a millisecond
 

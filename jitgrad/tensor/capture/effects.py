@@ -15,19 +15,16 @@ import numpy as np
 from jitgrad.errors import TracingError
 from jitgrad.ir.extents import with_sizes
 from jitgrad.ir.payloads import Function
-from jitgrad.tensor.capture import access as ways
-from jitgrad.tensor.capture.access import MISSING
 from jitgrad.tensor.capture.guards import Guards
 from jitgrad.tensor.capture.source import Source, listed
-from jitgrad.tensor.capture.state import is_atom
 from jitgrad.tensor.capture.trace import Trace
-from jitgrad.tensor.graphs import Graph
-from jitgrad.tensor.handle import Handle
-from jitgrad.tensor.operations import Bundle
-from jitgrad.tensor.placement import CPU, kind_on
-from jitgrad.tensor.scalars import Extents, RuntimeScalar, concrete
-from jitgrad.tensor.scopes import View
-from jitgrad.tensor.terms import (
+from jitgrad.tensor.lazy.graphs import Graph
+from jitgrad.tensor.lazy.handle import Handle
+from jitgrad.tensor.lazy.operations import Bundle
+from jitgrad.tensor.lazy.placement import CPU, kind_on
+from jitgrad.tensor.lazy.scalars import Extents, RuntimeScalar, concrete
+from jitgrad.tensor.lazy.scopes import View
+from jitgrad.tensor.lazy.terms import (
     MEGABYTE_BITS,
     SAME,
     Kind,
@@ -41,6 +38,9 @@ from jitgrad.tensor.terms import (
     marked,
     unmarked,
 )
+from jitgrad.tensor.state import access as ways
+from jitgrad.tensor.state.access import MISSING
+from jitgrad.tensor.state.snapshot import is_atom
 
 _LASTING = (Handle, type, ModuleType, FrameType)
 

@@ -17,21 +17,21 @@ from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.payloads import Function, Shape
 from jitgrad.runtime.storage import Storage
 from jitgrad.settings import Options, current_options
-from jitgrad.tensor import generator, writing
 from jitgrad.tensor.capture.effects import Effects
 from jitgrad.tensor.capture.guards import Guards
 from jitgrad.tensor.capture.source import Source, listed
 from jitgrad.tensor.capture.trace import Trace
-from jitgrad.tensor.eager import missing_value
-from jitgrad.tensor.graphs import Graph
-from jitgrad.tensor.handle import Handle, reforms
-from jitgrad.tensor.mapped import mapped_array
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.placement import CPU, copy_to, is_away
-from jitgrad.tensor.scalars import Extents
-from jitgrad.tensor.scopes import View
-from jitgrad.tensor.terms import Term, unmarked
-from jitgrad.tensor.watching import revised, revised_passes
+from jitgrad.tensor.lazy import generator, writing
+from jitgrad.tensor.lazy.file_views import mapped_array
+from jitgrad.tensor.lazy.graphs import Graph
+from jitgrad.tensor.lazy.handle import Handle, reforms
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.placement import CPU, copy_to, is_away
+from jitgrad.tensor.lazy.scalars import Extents
+from jitgrad.tensor.lazy.scopes import View
+from jitgrad.tensor.lazy.terms import Term, unmarked
+from jitgrad.tensor.running.eager import missing_value
+from jitgrad.tensor.state.passes import revised, revised_passes
 
 Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 

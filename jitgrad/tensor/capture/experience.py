@@ -10,10 +10,10 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from jitgrad.engine import Families
-from jitgrad.tensor.capture.state import State, is_atom
-from jitgrad.tensor.graphs import Variation
-from jitgrad.tensor.handle import Handle
-from jitgrad.tensor.scalars import same
+from jitgrad.tensor.lazy.graphs import Variation
+from jitgrad.tensor.lazy.handle import Handle
+from jitgrad.tensor.lazy.scalars import same
+from jitgrad.tensor.state.snapshot import State, is_atom
 
 _STRUCTURES = 16  # a function whose constants keep changing has one or two
 

@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.tensor.capture import access as ways
-from jitgrad.tensor.capture.access import MISSING
 from jitgrad.tensor.capture.axes import Bindings
 from jitgrad.tensor.capture.source import Source, listed
-from jitgrad.tensor.capture.state import Found, Holder, holds, is_atom, is_data
 from jitgrad.tensor.capture.trace import Trace, ancestors
-from jitgrad.tensor.eager import buffers_of
-from jitgrad.tensor.handle import UNREAD, Handle
-from jitgrad.tensor.scalars import Extents, same
-from jitgrad.tensor.terms import Term
+from jitgrad.tensor.lazy.handle import UNREAD, Handle
+from jitgrad.tensor.lazy.scalars import Extents, same
+from jitgrad.tensor.lazy.terms import Term
+from jitgrad.tensor.running.eager import buffers_of
+from jitgrad.tensor.state import access as ways
+from jitgrad.tensor.state.access import MISSING
+from jitgrad.tensor.state.snapshot import Found, Holder, holds, is_atom, is_data
 
 _BULK = 24  # items, from which one call that loops in C is quicker than a line for each
 _PAIRS = 12  # comparisons by `is`, which together cost what building a set does

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from jitgrad.ir import dtypes
-from jitgrad.tensor.capture import access as ways
-from jitgrad.tensor.capture.access import MISSING
 from jitgrad.tensor.capture.axes import Sizes
 from jitgrad.tensor.capture.experience import Experience
-from jitgrad.tensor.capture.state import Holder, State, holds, is_atom
-from jitgrad.tensor.capture.usage import Author
-from jitgrad.tensor.conversion import placed
-from jitgrad.tensor.handle import Handle, wrap
-from jitgrad.tensor.mode import ModeChange
-from jitgrad.tensor.placement import CPU, default_device
-from jitgrad.tensor.scalars import Ledger, RuntimeScalar, concrete, is_number, math_substitutes
-from jitgrad.tensor.scopes import Draws, Scope
-from jitgrad.tensor.terms import Term, stand_in
+from jitgrad.tensor.lazy.handle import Handle, wrap
+from jitgrad.tensor.lazy.mode import ModeChange
+from jitgrad.tensor.lazy.placement import CPU, default_device
+from jitgrad.tensor.lazy.scalars import Ledger, RuntimeScalar, concrete, is_number, math_substitutes
+from jitgrad.tensor.lazy.scopes import Draws, Scope
+from jitgrad.tensor.lazy.terms import Term, stand_in
+from jitgrad.tensor.running.conversion import placed
+from jitgrad.tensor.state import access as ways
+from jitgrad.tensor.state.access import MISSING
+from jitgrad.tensor.state.snapshot import Holder, State, holds, is_atom
+from jitgrad.tensor.state.usage import Author
 
 _PATIENCE = 3  # enough traces for something to be set up in stages; what changes after that is a record of the calls
 

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from jitgrad.cpu.memory import Buffer, Mapped
 from jitgrad.ir import Ops, UOp
-from jitgrad.tensor.graphs import param
-from jitgrad.tensor.placement import GPU
-from jitgrad.tensor.terms import Term, stored
+from jitgrad.tensor.lazy.graphs import param
+from jitgrad.tensor.lazy.placement import GPU
+from jitgrad.tensor.lazy.terms import Term, stored
 
 
 def _sliced(array: NDArray[Any], node: UOp) -> NDArray[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -12,20 +12,20 @@ from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.payloads import Function, Param, Shape
 from jitgrad.ir.uop import sink
 from jitgrad.ops.control import without_leaves
-from jitgrad.tensor.conversion import term_of
-from jitgrad.tensor.eager import realize
-from jitgrad.tensor.graphs import CARRIERS, Graph, Variation
-from jitgrad.tensor.handle import Handle, wrap
-from jitgrad.tensor.mode import ModeChange, current_mode
-from jitgrad.tensor.operations import Bundle, apply, placeholder
-from jitgrad.tensor.placement import free_device
+from jitgrad.tensor.lazy.graphs import CARRIERS, Graph, Variation
+from jitgrad.tensor.lazy.handle import Handle, wrap
+from jitgrad.tensor.lazy.mode import ModeChange, current_mode
+from jitgrad.tensor.lazy.operations import Bundle, apply, placeholder
+from jitgrad.tensor.lazy.placement import free_device
+from jitgrad.tensor.lazy.scopes import BOUNDARY, Draws, Scope, View
+from jitgrad.tensor.lazy.templates import MARK
+from jitgrad.tensor.lazy.terms import Role, Step, Term, marked, stand_in, unmarked
 from jitgrad.tensor.random import draw
-from jitgrad.tensor.remembering import remembered
-from jitgrad.tensor.scopes import BOUNDARY, Draws, Scope, View
-from jitgrad.tensor.templates import MARK
-from jitgrad.tensor.terms import Role, Step, Term, marked, stand_in, unmarked
-from jitgrad.tensor.turns import run_together, turn
-from jitgrad.tensor.watching import before_gradients
+from jitgrad.tensor.running.conversion import term_of
+from jitgrad.tensor.running.eager import realize
+from jitgrad.tensor.running.remembering import remembered
+from jitgrad.tensor.running.turns import run_together, turn
+from jitgrad.tensor.state.passes import before_gradients
 
 _variation_of = lru_cache(maxsize=256)(lambda _structure: Variation())
 
@@ -145,9 +145,3 @@ class Body:
         for number, original in originals.items():
             original._local()._rebind(tensors[number]._term)
         return tensors
-
-
-def require_function(name: str, *functions: Callable[..., Any]) -> None:
-    for function in functions:
-        if not callable(function):
-            raise TypeError(f"{name}: expected a function, got {type(function).__name__}")

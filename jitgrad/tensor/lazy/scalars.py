@@ -14,12 +14,12 @@ import numpy as np
 from jitgrad.ir import DType, dtypes
 from jitgrad.ir.affine import evaluate
 from jitgrad.ir.payloads import Index, Shape
-from jitgrad.tensor.graphs import CARRIERS
-from jitgrad.tensor.handle import Handle, wrap
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.operations import cast
-from jitgrad.tensor.scopes import Scope
-from jitgrad.tensor.terms import Kind, Term, copied, kind_of, stand_in
+from jitgrad.tensor.lazy.graphs import CARRIERS
+from jitgrad.tensor.lazy.handle import Handle, wrap
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.operations import cast
+from jitgrad.tensor.lazy.scopes import Scope
+from jitgrad.tensor.lazy.terms import Kind, Term, copied, kind_of, stand_in
 
 NUMBERS = (int, float, np.integer, np.floating)
 _VALUES = (bool, int, complex, str, bytes, range, slice, frozenset, np.dtype, np.integer, np.bool_)

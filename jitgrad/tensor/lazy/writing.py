@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 from jitgrad.cpu.memory import Mapped
 from jitgrad.errors import LateInterrupt
 from jitgrad.runtime.storage import Storage
-from jitgrad.tensor.terms import Term, new_term
+from jitgrad.tensor.lazy.terms import Term, new_term
 
 if TYPE_CHECKING:
-    from jitgrad.tensor.handle import Handle
+    from jitgrad.tensor.lazy.handle import Handle
 
 writes: list[tuple[int, list[Any]]] = []
 """For each write in progress: its thread, and a list of the terms and then of the buffers taken from them."""

@@ -14,10 +14,10 @@ from weakref import WeakValueDictionary, ref
 from jitgrad.cpu.memory import Buffer
 from jitgrad.ir import DType
 from jitgrad.runtime.storage import Storage
-from jitgrad.tensor.templates import IDENTITY, MARK, STAND_IN, Origins, Scalar, Template
+from jitgrad.tensor.lazy.templates import IDENTITY, MARK, STAND_IN, Origins, Scalar, Template
 
 if TYPE_CHECKING:
-    from jitgrad.tensor.handle import Handle
+    from jitgrad.tensor.lazy.handle import Handle
 
 MEGABYTE_BITS = 20
 _FEW_BYTES = 1 << 14  # copying these twice is quicker than making an array over a buffer

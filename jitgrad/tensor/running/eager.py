@@ -20,16 +20,16 @@ from jitgrad.ir.payloads import Function
 from jitgrad.runtime.recording import logs, phase
 from jitgrad.runtime.storage import Storage
 from jitgrad.settings import Options, current_options
-from jitgrad.tensor.graphs import Graph, Layout, Structure, Variation
-from jitgrad.tensor.handle import Handle
-from jitgrad.tensor.mapped import give_views
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.placement import CPU, GPU, copy_to, is_away
-from jitgrad.tensor.storing import plan_storing
-from jitgrad.tensor.templates import STAND_IN, Scalar
-from jitgrad.tensor.terms import MEGABYTE_BITS, SAME, Term, stored
-from jitgrad.tensor.watching import revised, running_passes
-from jitgrad.tensor.writing import BeingWritten, overwrite, set_buffer, wait_for_writers
+from jitgrad.tensor.lazy.file_views import give_views
+from jitgrad.tensor.lazy.graphs import Graph, Layout, Structure, Variation
+from jitgrad.tensor.lazy.handle import Handle
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.placement import CPU, GPU, copy_to, is_away
+from jitgrad.tensor.lazy.templates import STAND_IN, Scalar
+from jitgrad.tensor.lazy.terms import MEGABYTE_BITS, SAME, Term, stored
+from jitgrad.tensor.lazy.writing import BeingWritten, overwrite, set_buffer, wait_for_writers
+from jitgrad.tensor.running.storing import plan_storing
+from jitgrad.tensor.state.passes import revised, running_passes
 
 PENDING_LIMIT = 256
 """A graph this long compiles in a fraction of a second, and is longer than what usually fuses into one kernel."""

@@ -12,16 +12,16 @@ from jitgrad.errors import TracingError
 from jitgrad.ir import UOp
 from jitgrad.ir.payloads import Index
 from jitgrad.ops import nodes
-from jitgrad.ops.arguments import as_axis, as_extent
+from jitgrad.ops.arguments import as_axis, as_extent, require_function
 from jitgrad.ops.control import is_stacked
-from jitgrad.tensor.bodies import Body, require_function
-from jitgrad.tensor.conversion import term_of
-from jitgrad.tensor.operations import apply
-from jitgrad.tensor.remembering import remembered
-from jitgrad.tensor.scalars import pin, symbolic
-from jitgrad.tensor.terms import Term
-from jitgrad.tensor.trees import StructureError, leaves, spread, with_leaves
-from jitgrad.tensor.turns import turn
+from jitgrad.tensor.lazy.operations import apply
+from jitgrad.tensor.lazy.scalars import pin, symbolic
+from jitgrad.tensor.lazy.terms import Term
+from jitgrad.tensor.running.conversion import term_of
+from jitgrad.tensor.running.remembering import remembered
+from jitgrad.tensor.running.turns import turn
+from jitgrad.tensor.state.trees import StructureError, leaves, spread, with_leaves
+from jitgrad.tensor.transforms.bodies import Body
 
 Result = TypeVar("Result")
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.opcodes import ELEMENTWISE, MOVEMENT
 from jitgrad.ir.uop import toposort
-from jitgrad.tensor.graphs import Layout
-from jitgrad.tensor.placement import is_away
+from jitgrad.tensor.lazy.graphs import Layout
+from jitgrad.tensor.lazy.placement import is_away
 
 # A held intermediate is worth storing while that costs about what the program's own traffic does, or fits a core's
 # cache. Beyond that it is a broadcast that fusion keeps out of memory.

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from jitgrad.runtime.recording import logs
 from jitgrad.settings import current_options
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.watching import revised_passes
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.state.passes import revised_passes
 
 Built = TypeVar("Built")
 

@@ -10,10 +10,10 @@ from jitgrad import ops
 from jitgrad.errors import DeviceError
 from jitgrad.ir import DType, dtypes
 from jitgrad.settings import current_options, device_name
-from jitgrad.tensor.conversion import MAX_AXES
-from jitgrad.tensor.handle import Handle
-from jitgrad.tensor.placement import CPU, GPU, usable
-from jitgrad.tensor.scalars import pin
+from jitgrad.tensor.lazy.handle import Handle
+from jitgrad.tensor.lazy.placement import CPU, GPU, usable
+from jitgrad.tensor.lazy.scalars import pin
+from jitgrad.tensor.running.conversion import MAX_AXES
 
 __all__ = ["__array_namespace_info__", "can_cast", "finfo", "iinfo", "isdtype", "result_type"]
 

@@ -14,11 +14,11 @@ from jitgrad.ir import DType, Ops, UOp
 from jitgrad.ir.affine import Affine
 from jitgrad.ir.uop import Origin, sink
 from jitgrad.runtime.storage import Storage
-from jitgrad.tensor.graphs import param
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.placement import common_device
-from jitgrad.tensor.templates import pick, template_of
-from jitgrad.tensor.terms import Kind, Role, Step, Term, kind_of, new_term, stored
+from jitgrad.tensor.lazy.graphs import param
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.placement import common_device
+from jitgrad.tensor.lazy.templates import pick, template_of
+from jitgrad.tensor.lazy.terms import Kind, Role, Step, Term, kind_of, new_term, stored
 
 _CONSTANT_LINES = 16  # enough for a range that has been shifted, scaled and given axes
 _IMMUTABLE = {int, bool, str, type(None), type(...), DType, type, range, UOp, Affine}

@@ -18,9 +18,9 @@ from jitgrad.ir import UOp
 from jitgrad.rewrite import Pass, PassManager, PatternMatcher, Where
 from jitgrad.rewrite.passes import passes_in, tallying
 from jitgrad.settings import Options, current_options
-from jitgrad.tensor.capture.access import CELL
-from jitgrad.tensor.capture.state import State, holds
-from jitgrad.tensor.scalars import same
+from jitgrad.tensor.lazy.scalars import same
+from jitgrad.tensor.state.access import CELL
+from jitgrad.tensor.state.snapshot import State, holds
 
 _WATCHES = 64  # as many as there are cached functions; passes that are forgotten only compile again
 

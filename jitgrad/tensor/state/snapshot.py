@@ -19,11 +19,11 @@ from weakref import ref
 
 import numpy as np
 
-from jitgrad.tensor.capture import access as ways
-from jitgrad.tensor.capture.access import MISSING, Access
-from jitgrad.tensor.capture.usage import Author, Usage, author_of, author_of_class, usage_of
-from jitgrad.tensor.handle import Handle
-from jitgrad.tensor.scalars import RuntimeScalar, same
+from jitgrad.tensor.lazy.handle import Handle
+from jitgrad.tensor.lazy.scalars import RuntimeScalar, same
+from jitgrad.tensor.state import access as ways
+from jitgrad.tensor.state.access import MISSING, Access
+from jitgrad.tensor.state.usage import Author, Usage, author_of, author_of_class, usage_of
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype, RuntimeScalar)
 _FIXED_PARTS = (

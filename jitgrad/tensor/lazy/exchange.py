@@ -7,8 +7,8 @@ from typing import Any
 
 from jitgrad import ops
 from jitgrad.ir import UOp
-from jitgrad.tensor.operations import apply
-from jitgrad.tensor.terms import Term, stored
+from jitgrad.tensor.lazy.operations import apply
+from jitgrad.tensor.lazy.terms import Term, stored
 
 DLPACK_DEVICES = {"cpu": (1, 0), "cuda": (2, 0)}
 

@@ -10,7 +10,7 @@ from inspect import isgeneratorfunction
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 if TYPE_CHECKING:
-    from jitgrad.tensor.scopes import Scope
+    from jitgrad.tensor.lazy.scopes import Scope
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

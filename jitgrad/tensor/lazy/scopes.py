@@ -9,13 +9,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from jitgrad.tensor.handle import UNREAD, Handle, wrap
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.templates import MARK
-from jitgrad.tensor.terms import Leaf, Role, Step, Term, marked, stand_in, unmarked
+from jitgrad.tensor.lazy.handle import UNREAD, Handle, wrap
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.templates import MARK
+from jitgrad.tensor.lazy.terms import Leaf, Role, Step, Term, marked, stand_in, unmarked
 
 if TYPE_CHECKING:
-    from jitgrad.tensor.scalars import Ledger
+    from jitgrad.tensor.lazy.scalars import Ledger
     from jitgrad.tensor.tensor import Tensor
 
 BOUNDARY = Step(MARK)

@@ -26,12 +26,12 @@ from jitgrad.tensor.capture.entry import Draft, Entry
 from jitgrad.tensor.capture.experience import Experience
 from jitgrad.tensor.capture.source import MISS
 from jitgrad.tensor.capture.trace import trace
-from jitgrad.tensor.gradients import GradientLeavesTrace
-from jitgrad.tensor.handle import Handle
-from jitgrad.tensor.mode import current_mode
+from jitgrad.tensor.lazy.handle import Handle
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.running.backward import GradientLeavesTrace
+from jitgrad.tensor.state.passes import running_passes
+from jitgrad.tensor.state.trees import leaves, map_leaves
 from jitgrad.tensor.tensor import Tensor
-from jitgrad.tensor.trees import leaves, map_leaves
-from jitgrad.tensor.watching import running_passes
 
 Result = TypeVar("Result")
 

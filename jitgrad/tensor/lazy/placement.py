@@ -8,8 +8,8 @@ from jitgrad.engine.devices import device_named
 from jitgrad.errors import DeviceError
 from jitgrad.runtime.storage import Storage
 from jitgrad.settings import current_options, device_name
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.terms import Kind, Term, kind_of
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.terms import Kind, Term, kind_of
 
 CPU, GPU = "cpu", "cuda"
 

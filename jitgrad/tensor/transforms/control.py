@@ -12,17 +12,17 @@ from jitgrad import ops
 from jitgrad.errors import TracingError
 from jitgrad.ir import DType, dtypes
 from jitgrad.ir.payloads import Function
-from jitgrad.ops.arguments import as_extent
+from jitgrad.ops.arguments import as_extent, require_function
 from jitgrad.ops.control import Branch, Checkpoint, Scan, call, repeat
-from jitgrad.tensor.bodies import Body, require_function
-from jitgrad.tensor.conversion import term_of
-from jitgrad.tensor.handle import Handle, wrap
-from jitgrad.tensor.operations import apply, cast
-from jitgrad.tensor.placement import common_device
-from jitgrad.tensor.scalars import concrete, symbolic
-from jitgrad.tensor.scopes import View
-from jitgrad.tensor.terms import Term
-from jitgrad.tensor.trees import StructureError, leaves, map_leaves, with_leaves
+from jitgrad.tensor.lazy.handle import Handle, wrap
+from jitgrad.tensor.lazy.operations import apply, cast
+from jitgrad.tensor.lazy.placement import common_device
+from jitgrad.tensor.lazy.scalars import concrete, symbolic
+from jitgrad.tensor.lazy.scopes import View
+from jitgrad.tensor.lazy.terms import Term
+from jitgrad.tensor.running.conversion import term_of
+from jitgrad.tensor.state.trees import StructureError, leaves, map_leaves, with_leaves
+from jitgrad.tensor.transforms.bodies import Body
 
 Result = TypeVar("Result")
 

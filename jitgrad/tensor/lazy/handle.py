@@ -8,11 +8,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from jitgrad.ir import DType
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.terms import Role, Term, marked
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.terms import Role, Term, marked
 
 if TYPE_CHECKING:
-    from jitgrad.tensor.scopes import Scope
+    from jitgrad.tensor.lazy.scopes import Scope
     from jitgrad.tensor.tensor import Tensor
 
 UNREAD: Any = object()

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.payloads import Param
 from jitgrad.runtime.storage import Storage
-from jitgrad.tensor.placement import CPU, GPU, is_away, running_device
-from jitgrad.tensor.templates import MARK, STAND_IN, Scalar, Template
-from jitgrad.tensor.terms import Kind, Term
-from jitgrad.tensor.writing import BeingWritten, wait_for_writers
+from jitgrad.tensor.lazy.placement import CPU, GPU, is_away, running_device
+from jitgrad.tensor.lazy.templates import MARK, STAND_IN, Scalar, Template
+from jitgrad.tensor.lazy.terms import Kind, Term
+from jitgrad.tensor.lazy.writing import BeingWritten, wait_for_writers
 
 Structure: TypeAlias = tuple[Any, ...]
 """The number of roots. Then each term's kind and, unless it is an input, its template and its operands' places."""

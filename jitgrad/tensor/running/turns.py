@@ -14,12 +14,12 @@ from jitgrad.ir import UOp, dtypes
 from jitgrad.ir.uop import toposort
 from jitgrad.ops import nodes
 from jitgrad.ops.collectives import TURN, communicates, sign_of_end
-from jitgrad.tensor.eager import compute
-from jitgrad.tensor.handle import Handle, wrap
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.operations import apply
-from jitgrad.tensor.placement import CPU, settle
-from jitgrad.tensor.terms import Term, copied, detached
+from jitgrad.tensor.lazy.handle import Handle, wrap
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.operations import apply
+from jitgrad.tensor.lazy.placement import CPU, settle
+from jitgrad.tensor.lazy.terms import Term, copied, detached
+from jitgrad.tensor.running.eager import compute
 
 
 @cache

@@ -11,17 +11,17 @@ from numpy.typing import NDArray
 from jitgrad import ops
 from jitgrad.engine.devices import device_named
 from jitgrad.ir import DType, UOp, dtypes
-from jitgrad.tensor.eager import buffers_of
-from jitgrad.tensor.exchange import lies_on_gpu, term_from_gpu
-from jitgrad.tensor.graphs import CARRIERS
-from jitgrad.tensor.handle import Handle
-from jitgrad.tensor.mapped import mapped_array
-from jitgrad.tensor.mode import current_mode
-from jitgrad.tensor.operations import apply, cast, term_from_node
-from jitgrad.tensor.placement import CPU, GPU, copy_to, default_device
-from jitgrad.tensor.scalars import RuntimeScalar, default_dtype, pin, scalar_term
-from jitgrad.tensor.templates import MOVE
-from jitgrad.tensor.terms import MEGABYTE_BITS, SAME, Role, Step, Term, copied, kind_of, new_term, stored
+from jitgrad.tensor.lazy.exchange import lies_on_gpu, term_from_gpu
+from jitgrad.tensor.lazy.file_views import mapped_array
+from jitgrad.tensor.lazy.graphs import CARRIERS
+from jitgrad.tensor.lazy.handle import Handle
+from jitgrad.tensor.lazy.mode import current_mode
+from jitgrad.tensor.lazy.operations import apply, cast, term_from_node
+from jitgrad.tensor.lazy.placement import CPU, GPU, copy_to, default_device
+from jitgrad.tensor.lazy.scalars import RuntimeScalar, default_dtype, pin, scalar_term
+from jitgrad.tensor.lazy.templates import MOVE
+from jitgrad.tensor.lazy.terms import MEGABYTE_BITS, SAME, Role, Step, Term, copied, kind_of, new_term, stored
+from jitgrad.tensor.running.eager import buffers_of
 
 DTYPES = {dtype.storage: dtype for dtype in dtypes.ALL if dtype is not dtypes.bfloat16}
 """By NumPy's dtype, in the machine's byte order."""
