@@ -10,7 +10,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 GPU_EXAMPLE = re.compile(r'^```python title="needs a GPU"\n(.*?)^```', re.MULTILINE | re.DOTALL)
 OUTPUT = re.compile(r'\s+```text title="output"\n(.*?)^```', re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?!https?:)([^)#]+)")
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
