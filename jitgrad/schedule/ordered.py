@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from jitgrad.ir import DType, Ops, UOp, dtypes
-from jitgrad.ir.affine import all_of, ceil_div, index_of, node_of, nonnegative, substitute
+from jitgrad.ir.affine import TRUE, all_of, ceil_div, divide, index_of, node_of, nonnegative, substitute
 from jitgrad.ir.payloads import Write
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
@@ -32,6 +32,8 @@ from jitgrad.schedule.splitting import blocks_wanted, cut_range, spill
 
 MANY_COLLISIONS = 1024
 """With this many updates in order, adding each to a float32 total could lose more than a blocked sum does."""
+CROWD = 64
+"""So many updates of one row lose at most a few units in the last place of a float32."""
 APART = 16
 """Elements between two threads' copies, so that they share no cache line."""
 SHORTEST_ROW = 16
@@ -86,11 +88,18 @@ def _scatter(kernel: Kernel, plan: Plan, target: Target) -> Iterator[Step]:
     ordered, size, dtype = axes[: written.arg.ordered], memory.arg.size, _wide(Ops.ADD, memory.dtype)
     room = 2 * points(axes) // max(estimate(size), 1)
     parts = min(target.cores, room // 8, points(axes) // 4096)
-    if _owned(written, target) is not written and estimate(size) * dtype.itemsize > target.l2_bytes:
+    if (row := _row_of(written)) and estimate(size) * dtype.itemsize > target.l2_bytes:
         parts = 1
     pays = parts > 1 or (room and dtype is not memory.dtype)
     if not written.arg.accumulate or points(ordered) < MANY_COLLISIONS or not pays:
         yield replace(kernel, body=sink([_owned(written, target)]))
+        return
+    if row and parts == 1 and room < CROWD and (stores := _by_crowding(written, row, plan)):
+        *early, last = (_owned(each, target) for each in stores)
+        yield from (
+            Kernel.of(each, like=kernel, reason="the rows that many updates meet in are summed wide") for each in early
+        )
+        yield replace(kernel, body=sink([last]))
         return
     shares: list[UOp] = []
     if parts > 1:
@@ -115,12 +124,41 @@ def _scatter(kernel: Kernel, plan: Plan, target: Target) -> Iterator[Step]:
     yield replace(kernel, body=sink([store(memory, dense_offset([element]), total, [element], how=Write(True))]))
 
 
+def _row_of(written: UOp) -> UOp | None:
+    """The range along the rows of a scatter that does nothing but write whole rows."""
+    row, count = contiguous_axis(written), written.arg.ordered
+    return row if row and count and written.bound_ranges[count:] == (row,) and points([row]) >= SHORTEST_ROW else None
+
+
+def _by_crowding(written: UOp, row: UOp, plan: Plan) -> list[UOp]:
+    """The stores that add rows straight into a table, but for those rows that a count shows to be crowded.
+
+    Only these touch the wide copy, which would otherwise push the table out of the cache.
+    """
+    memory, index, value, mask, *axes = written.src
+    place, width, size = index_of(index), extent_of(row), memory.arg.size
+    (number, misfit), (rows, left_over) = divide(place - index_of(row), width), divide(size, width)
+    if misfit != 0 or left_over != 0 or mask is not TRUE:
+        return []
+    counts, wide = plan.new_buffer(dtypes.int64, rows), plan.new_buffer(dtypes.float64, size)
+    table = [new_range(0, rows), new_range(1, width)]
+    at, zero = dense_offset(table), UOp.const(counts.dtype, 0)
+    joins_crowd, has_crowd = (load(counts, each) > CROWD for each in (number, index_of(table[0])))
+    return [
+        store(counts, index_of(table[0]), zero, table[:1]),
+        store(counts, number, UOp.const(counts.dtype, 1), axes[:-1], mask, written.arg),
+        store(wide, at, UOp.const(wide.dtype, 0), table, has_crowd, Write(False, 1)),
+        store(wide, place, value.cast(wide.dtype), axes, joins_crowd, written.arg),
+        store(memory, place, value, axes, ~joins_crowd, written.arg),
+        store(memory, at, load(wide, at).cast(memory.dtype), table, has_crowd, Write(True, 1)),
+    ]
+
+
 def _owned(written: UOp, target: Target) -> UOp:
     """A scatter of whole rows with one more range, for the threads: each goes through all, and writes its own part."""
     memory, index, value, mask, *axes = written.src
-    row, apart = contiguous_axis(written), axes[written.arg.ordered :]
-    owners = min(target.cores, MOST_OWNERS, points(axes) // SERIAL_POINTS)
-    if row is None or apart != [row] or len(axes) == 1 or points(apart) < SHORTEST_ROW or owners < 2:
+    row, owners = _row_of(written), min(target.cores, MOST_OWNERS, points(axes) // SERIAL_POINTS)
+    if row is None or owners < 2:
         return written
     owner, share = new_range(next(unused_numbers(written)), owners), ceil_div(memory.arg.size, owners)
     place = node_of(substitute(index_of(index), {row: 0}) - index_of(owner) * share)

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import all_of, index_of, minimum, node_of, upper
+from jitgrad.ir.affine import all_of, ceil_div, index_of, minimum, node_of, upper
 from jitgrad.ir.payloads import Index
 from jitgrad.schedule.contraction import contiguous_axis
 from jitgrad.schedule.ranges import dense_strides, extent_of, nodes_of, offset, points, stride_of
-from jitgrad.tile.builder import CACHE_LINE, Builder, State, expand, positions, select, shape_of
+from jitgrad.tile.builder import CACHE_LINE, Builder, State, expand, positions, shape_of
 from jitgrad.tile.scope import Scope
 from jitgrad.tile.walk import Binding
 
@@ -18,6 +18,8 @@ PREFETCH_BYTES = 4096
 """How far ahead to fetch: what one core reads while memory answers, with some to spare."""
 MOST_LINES = 12
 """Of a row. The processor has seen by then that it is read in order, and fetches the rest itself."""
+LISTED_STEPS = 1024
+"""Their list stays in the first cache, and the few rows at its start that come unfetched count for little."""
 WRITES_A_STEP = 8
 """With so many between two counts of a loop, counting takes no time that shows."""
 
@@ -61,23 +63,50 @@ def picked_rows(nodes: Iterable[UOp]) -> list[tuple[UOp, UOp]]:
     return [(node, run) for node, run in picked if not nodes_of(node.src[1], Ops.FOLD)]
 
 
-def fetch_rows(scope: Scope, rows: Sequence[tuple[UOp, UOp]], wanted: UOp) -> None:
-    """Fetch the rows that a later step of the scope's axis picks, if they are `wanted` then."""
+def fetch_rows(scope: Scope, rows: Sequence[tuple[UOp, UOp]], coming: Callable[[int], Index] | None = None) -> None:
+    """Fetch the rows that a later step of the scope's axis picks. `coming` gives the step that is so many ahead."""
     axis, parent = scope.axis, scope.parent
     if axis is None or parent is None:
         return
     for access, run in rows:
-        needed = (access.src[1].ranges | wanted.ranges) - {run}
+        needed = access.src[1].ranges - {run}
         if run in scope.bindings or not needed <= scope.bindings.keys() or stride_of(access, axis) is not None:
             continue
         if shape_of(*(scope.bindings[each].index for each in needed)):
             continue
         line = CACHE_LINE // access.src[0].dtype.itemsize
         lines = min(-(-(points([run]) - 1) // line) + 1, MOST_LINES)
-        step = minimum(
-            scope.bindings[axis].index + PREFETCH_BYTES // (CACHE_LINE * lines), scope.index(extent_of(axis)) - 1
-        )
-        later = parent.bind(axis, Binding(step, step)).bind(run, Binding(0, 0))
-        start = select(later.value(wanted), later.value(access.src[1]), node_of(0))
+        ahead, last = PREFETCH_BYTES // (CACHE_LINE * lines), scope.index(extent_of(axis)) - 1
+        step = coming(ahead) if coming else minimum(scope.bindings[axis].index + ahead, last)
+        start = parent.bind(axis, Binding(step, step)).bind(run, Binding(0, 0)).index(index_of(access.src[1]))
         for number in range(lines):
-            scope.builder.prefetch(access.src[0], index_of(start) + min(number * line, points([run]) - 1))
+            scope.builder.prefetch(access.src[0], start + min(number * line, points([run]) - 1))
+
+
+def walk_where(scope: Scope, axis: UOp, mask: UOp, body: Callable[[Scope, Callable[[int], Index]], None]) -> None:
+    """Run `body` at the steps of an axis where a mask holds, with a function that gives such a step further on.
+
+    They are first listed, a block at a time and with no branch, since no processor could predict one.
+    """
+    builder, extent = scope.builder, scope.index(extent_of(axis))
+    listed = builder.scratch(dtypes.int64, LISTED_STEPS)
+
+    def note(step: Index, state: State) -> State:
+        builder.store(listed, index_of(state[0]), node_of(step))
+        return (state[0] + scope.bind(axis, Binding(step, step)).value(mask).cast(dtypes.int64),)
+
+    def run_block(number: Index, state: State) -> State:
+        start = number * LISTED_STEPS
+        count = index_of(builder.loop(start, minimum(start + LISTED_STEPS, extent), note, (node_of(0),))[0])
+
+        def visit(place: Index, state: State) -> State:
+            step = index_of(builder.load(listed, place))
+            body(
+                scope.bind(axis, Binding(step, step)),
+                lambda n: index_of(builder.load(listed, minimum(place + n, count - 1))),
+            )
+            return state
+
+        return builder.loop(0, count, visit, state, (0, LISTED_STEPS - 1))
+
+    builder.loop(0, ceil_div(extent, LISTED_STEPS), run_block)

@@ -30,7 +30,7 @@ from jitgrad.tile.builder import (
     shape_of,
     thread_number,
 )
-from jitgrad.tile.picking import PREFETCH_BYTES, fetch_rows, picked_rows, store_in_turn
+from jitgrad.tile.picking import PREFETCH_BYTES, fetch_rows, picked_rows, store_in_turn, walk_where
 from jitgrad.tile.scope import Scope
 from jitgrad.tile.threads import Exchanges, Team, across, running
 from jitgrad.tile.walk import Binding, Block, Interior, Remainder, Tile, Walk, interior_of
@@ -102,7 +102,7 @@ class Sweeps:
         self.scan = next((node for node in nodes if node.op is Ops.SCAN), None)
         self.in_order = set(body.src[0].bound_ranges[: body.src[0].arg.ordered])
         self.rows = row_axes(body) - set(self.scan.src[1:] if self.scan else ())
-        self.skipped = self._skipped_axes()
+        self.sifted = self._sifted_axes()
         self.picked = picked_rows(nodes) if schedule.prefetch else []
         self.fetched: set[Scope] = set()
         self.passing = {} if self.in_blocks else stored_in_passing(body)
@@ -112,7 +112,7 @@ class Sweeps:
 
         def run(schedule: Schedule, longest: Mapping[UOp, int], _: Index, state: State) -> State:
             sweeps = Sweeps(self.body, schedule, self.blocks, longest)
-            sweeps._nest(Scope(builder), self.rows - self.skipped, self.body.src, sweeps._row)
+            sweeps._nest(Scope(builder), self.rows.difference(self.sifted), self.body.src, sweeps._row)
             return state
 
         done: Index = 0
@@ -135,12 +135,14 @@ class Sweeps:
         kinds = [(self.schedule, kept), (replace(self.schedule, stages=()), {})]
         return [(self.schedule, kept | short), *kinds] if short and not self.in_blocks else kinds
 
-    def _skipped_axes(self) -> frozenset[UOp]:
-        """The innermost axes of a CPU's scatter, if its mask is one flag for them all. A branch goes around them."""
-        mask = self.body.src[0].src[3]
-        inner = frozenset(itertools.takewhile(lambda axis: axis not in mask.ranges, reversed(self.order)))
-        is_flag = mask.ranges and all(self.tiles[axis].size == 1 for axis in mask.ranges | self.in_order)
-        return inner if self.in_order and is_flag and not self.in_blocks and inner <= self.rows else frozenset()
+    def _sifted_axes(self) -> list[UOp]:
+        """If a CPU's scatter has one flag for each row: the axis that the flags vary along, and those of a row."""
+        mask, place = self.body.src[0].src[3], max(map(self.order.index, self.in_order), default=len(self.order))
+        axes = self.order[place:] if len(self.order) > place + 1 and not self.in_blocks else []
+        is_flag = all(self.tiles[axis].size == 1 for axis in mask.ranges | self.in_order)
+        return (
+            axes if is_flag and mask.ranges.intersection(axes) == set(axes[:1]) and set(axes[1:]) <= self.rows else []
+        )
 
     def _ordered(self, axes: Iterable[UOp]) -> list[UOp]:
         return sorted(axes, key=self.order.index)
@@ -156,7 +158,7 @@ class Sweeps:
     def _prepare(self, roots: Sequence[UOp], scope: Scope, coming: Sequence[UOp]) -> None:
         if scope not in self.fetched:  # each of a row's sweeps begins in its scope
             self.fetched.add(scope)
-            fetch_rows(scope, self.picked, self.body.src[0].src[3] if self.skipped else TRUE)
+            fetch_rows(scope, self.picked)
         self._run_folds(roots, scope, coming)
 
     def _walk(self, scope: Scope, axis: UOp) -> Walk:
@@ -181,8 +183,8 @@ class Sweeps:
             self._run_scan(scope, self.scan)
         elif any(self.tiles[axis].size > 1 for axis in self.in_order):
             store_in_turn(scope, self.body.src[0])
-        elif self.skipped:
-            self._scatter_row(scope, self.body.src[0])
+        elif self.sifted:
+            self._scatter_rows(scope, self.body.src[0])
         else:
             sweeps: dict[frozenset[UOp], list[UOp]] = {}
             for store in (store for store in self.body.src if store not in self.passing):
@@ -191,15 +193,16 @@ class Sweeps:
                 self._nest(scope, axes, stores, partial(Scope.store, stores=stores, only=self._writers(scope, axes)))
         scope.staged.clear()
 
-    def _scatter_row(self, scope: Scope, written: UOp) -> None:
+    def _scatter_rows(self, scope: Scope, written: UOp) -> None:
         memory, index, value, mask, *axes = written.src
         stores = [written.replace(src=(memory, index, value, TRUE, *axes))]
 
-        def write(_: Index, state: State) -> State:
-            self._nest(scope, self.skipped, stores, partial(Scope.store, stores=stores))
-            return state
+        def write(inner: Scope, coming: Callable[[int], Index]) -> None:
+            fetch_rows(inner, self.picked, coming)
+            self.fetched.add(inner)
+            self._nest(inner, self.sifted[1:], stores, partial(Scope.store, stores=stores))
 
-        scope.builder.loop(0, index_of(scope.value(mask).cast(dtypes.int64)), write)
+        walk_where(scope, self.sifted[0], mask, write)
 
     def _writers(self, scope: Scope, axes: Iterable[UOp]) -> UOp:
         """What a whole group computes alike, one of its threads stores."""

@@ -7,7 +7,7 @@ import pytest
 
 from jitgrad import ops
 from jitgrad.engine.pipeline import build_tiles
-from jitgrad.ir import Ops
+from jitgrad.ir import Ops, dtypes
 from jitgrad.schedule.loops import Kind
 from jitgrad.schedule.ranges import nodes_of, stride_of
 from tests.engine.running import TARGETS, VERIFY, job_for, randn, run_native, trace
@@ -26,8 +26,8 @@ def run(build, *arrays, target=TARGET):
 
 
 def scatter_of(plan):
-    (kernel,) = (kernel for kernel in plan.kernels() if kernel.body.src[0].arg.ordered)
-    return kernel
+    """The last kernel that scatters to places from the inputs."""
+    return [k for k in plan.kernels() if k.body.src[0].arg.ordered and not k.reads.isdisjoint(plan.inputs)][-1]
 
 
 def test_a_count_reads_its_values_once_in_vectors_on_both_threads():
@@ -70,6 +70,18 @@ def test_threads_own_the_rows_of_a_large_table_and_fetch_them_early(rows, cores)
     last[at] = values
     np.testing.assert_allclose(run(build, *arrays, target=target), summed, atol=1e-5)
     np.testing.assert_array_equal(run(ops.setitem, *arrays, target=target), last)
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_only_the_crowded_rows_of_a_large_table_are_summed_wide(cores):
+    def build(values, ids):
+        return ops.segment_sum(values, ids, 9001)
+
+    ids, target = places(9001, 50_000), replace(TARGET, cores=cores)
+    ids[::2], values = 77, np.full((len(ids), 20), 0.1, np.float32)
+    (written,) = scatter_of(planned(build, values, ids, target=target)).body.src
+    assert written.src[0].dtype is written.src[2].dtype is dtypes.float32
+    np.testing.assert_allclose(run(build, values, ids, target=target)[:, 19], 0.1 * np.bincount(ids), rtol=1e-6)
 
 
 @EACH_TARGET
