@@ -105,7 +105,10 @@ class PyTorch(ChoosesLayout):
             torch.cuda.synchronize()
 
     def mode(self):
-        return torch.enable_grad() if self.case.kind in _LEARNING else torch.inference_mode()
+        if self.case.kind in _LEARNING:
+            return torch.enable_grad()
+        # In PyTorch 2.11, `torch.func.grad` gives zeros in inference mode.
+        return torch.no_grad() if "grad" in self.case.program.__code__.co_names else torch.inference_mode()
 
     def eager(self, weights):
         return self.bind(weights)

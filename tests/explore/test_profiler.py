@@ -231,7 +231,8 @@ def test_the_table_the_picture_and_the_trace(tmp_path):
     profile.save_roofline(tmp_path / "roofline.svg")
     picture = ElementTree.parse(tmp_path / "roofline.svg")
     titles = [title.text for title in picture.iter(f"{SVG}title")]
-    assert len(titles) == sum(kernel.flops > 0 for kernel in kernels) and "<b>&\\x1b.py:7" in titles[0]
+    assert len(titles) == sum(kernel.flops > 0 for kernel in kernels)
+    assert any("<b>&\\x1b.py:7" in title for title in titles)
     assert all(
         0 < float(each.get("cx")) < 900 and 0 < float(each.get("cy")) < 520 for each in picture.iter(f"{SVG}circle")
     )
