@@ -23,7 +23,7 @@ from jitgrad.ir.payloads import Function, Index
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.uop import sink
 from jitgrad.ir.verify import verify_graph
-from jitgrad.ops.collectives import communicates
+from jitgrad.ops.collective_order import communicates
 from jitgrad.rewrite import graph_rewrite
 from jitgrad.rewrite.composites import lower_composites
 from jitgrad.schedule.rangeify import Updates

@@ -18,7 +18,7 @@ from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.ir.uop import sink
 from jitgrad.ir.verify import verify_graph, verify_kernel, verify_tiles
-from jitgrad.ops.collectives import merge_reductions, order_collectives
+from jitgrad.ops.collective_order import merge_reductions, order_collectives
 from jitgrad.ops.control import share_scans
 from jitgrad.ops.custom import Custom
 from jitgrad.ops.neural.convolution import Convolution, WeightGradient

@@ -9,6 +9,7 @@ from jitgrad.ir import DType
 from jitgrad.nn import init
 from jitgrad.nn.layer import Layer, check_counts, reset_weight_and_bias
 from jitgrad.nn.parameter import Parameter, filled
+from jitgrad.ops.arguments import as_probability
 from jitgrad.tensor import Tensor, no_grad
 from jitgrad.tensor.functions import flatten
 
@@ -100,9 +101,7 @@ class Dropout(Layer):
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
-        if not 0 <= p <= 1:
-            raise ValueError(f"Dropout: p must be between 0 and 1, not {p}")
-        self.p = p
+        self.p = as_probability("Dropout", "p", p)
         self.inplace = inplace
 
     def forward(self, input: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitgrad import ops
+from jitgrad.ops.arguments import as_probability
 from jitgrad.tensor import Tensor, draw, lift, no_grad, realize
 
 # Most are the pure operations of `jitgrad.ops`. Those written out below draw random numbers or write to arguments.
@@ -107,8 +108,7 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """In training, `input` with each element zeroed with probability `p` and the others scaled by `1 / (1 - p)`."""
-    if not 0 <= p <= 1:
-        raise ValueError(f"dropout: p must be between 0 and 1, not {p}")
+    p = as_probability("dropout", "p", p)
     return _delivered(_dropout(*draw(), input, p), input, inplace) if training and p > 0 else input
 
 
@@ -161,5 +161,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     if any(n + before + after < 0 for (before, after), n in zip(widths, input.shape, strict=True)):
         raise ValueError(f"pad: {pad} crops more than there is of shape {input.shape}")
     borders = [(max(before, 0), max(after, 0)) for before, after in widths]
-    padded = _pad(input, borders, _PAD_MODES[mode], 0 if value is None else value)
-    return padded[tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths)]
+    crops = tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths)
+    if mode == "circular":  # in PyTorch this mode alone wraps round what the cropping has left
+        return _pad(input[crops], borders, _PAD_MODES[mode])
+    return _pad(input, borders, _PAD_MODES[mode], 0 if value is None else value)[crops]

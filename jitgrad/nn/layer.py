@@ -7,6 +7,7 @@ import math
 
 from jitgrad.nn import init
 from jitgrad.nn.module import Module
+from jitgrad.ops.arguments import as_extent
 from jitgrad.tensor import Tensor
 
 _PLAIN = (int, float, str, tuple, list)
@@ -26,8 +27,7 @@ class Layer(Module):
 def check_counts(layer: Module, **counts: object) -> None:
     """Raise unless each of the named constructor arguments is a whole number from 0 up."""
     for name, count in counts.items():
-        if not hasattr(count, "__index__") or count.__index__() < 0:
-            raise ValueError(f"{type(layer).__name__}: {name} must be a whole number from 0 up, not {count!r}")
+        as_extent(type(layer).__name__, name, count)
 
 
 def reset_weight_and_bias(weight: Tensor, bias: Tensor | None) -> None:

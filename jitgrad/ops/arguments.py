@@ -43,6 +43,12 @@ def as_float(name: str, what: str, value: Any) -> float:
     return float(value)
 
 
+def as_probability(name: str, what: str, value: Any) -> float:
+    if not 0 <= (number := as_float(name, what, value)) <= 1:
+        raise ValueError(f"{name}: {what} must be between 0 and 1, not {value}")
+    return number
+
+
 def as_tuple(value: Any) -> tuple[Any, ...]:
     """The items of a sequence, or a lone value as the only item."""
     is_sequence = isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim > 0)

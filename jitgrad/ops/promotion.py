@@ -16,13 +16,14 @@ from jitgrad.ops.arguments import describe
 
 Operand: TypeAlias = UOp | Scalar | np.generic | Affine
 
-_CATEGORY = {"bool": 0, "int": 1, "uint": 1, "float": 2}
+CATEGORIES = {"bool": 0, "int": 1, "uint": 1, "float": 2}
+"""The order of the kinds of dtype. A higher one wins a promotion, whatever the widths."""
 _PYTHON_TYPES = {bool: dtypes.bool, int: dtypes.int64, float: dtypes.float32}
 
 
 def _join(a: DType, b: DType) -> DType | None:
-    if a is b or _CATEGORY[a.kind] != _CATEGORY[b.kind]:
-        return max(a, b, key=lambda dtype: _CATEGORY[dtype.kind])
+    if a is b or CATEGORIES[a.kind] != CATEGORIES[b.kind]:
+        return max(a, b, key=lambda dtype: CATEGORIES[dtype.kind])
     if a.kind == b.kind:
         return dtypes.float32 if a.bits == b.bits else max(a, b, key=lambda dtype: dtype.bits)
     signed, unsigned = (a, b) if a.kind == "int" else (b, a)
@@ -70,7 +71,7 @@ def common_dtype(name: str, operands: Iterable[Operand | DType]) -> DType:
     if strong is not None and not weak:
         return strong
     default = python_dtype(*weak)
-    return default if strong is None or _CATEGORY[default.kind] > _CATEGORY[strong.kind] else strong
+    return default if strong is None or CATEGORIES[default.kind] > CATEGORIES[strong.kind] else strong
 
 
 def convert(name: str, operand: Operand, dtype: DType) -> UOp:

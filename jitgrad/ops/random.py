@@ -14,7 +14,7 @@ from typing import TypeAlias
 from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.payloads import Composite, Shape
 from jitgrad.ops import nodes
-from jitgrad.ops.arguments import ShapeLike, as_float, as_int, as_shape
+from jitgrad.ops.arguments import ShapeLike, as_int, as_probability, as_shape
 from jitgrad.ops.elementwise import cos, log, sqrt
 from jitgrad.ops.promotion import as_dtype, as_floating
 
@@ -115,9 +115,7 @@ def integers(key: UOp, counter: UOp, low: int, high: int, shape: ShapeLike, dtyp
 
 def dropout(key: UOp, counter: UOp, input: UOp, p: float = 0.5) -> UOp:
     """`input` with each element zeroed with probability `p`, and the others scaled by `1 / (1 - p)`."""
-    chance = as_float("dropout", "p", p)
-    if not 0 <= chance <= 1:
-        raise ValueError(f"dropout: p must be between 0 and 1, not {p}")
+    chance = as_probability("dropout", "p", p)
     if chance == 0:
         return input
     x = as_floating(input)

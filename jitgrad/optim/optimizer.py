@@ -139,10 +139,11 @@ class Optimizer:
     def _complete_state(self, group: Group, params: list[Tensor]) -> None:
         for name in self.state_names(group):
             for param in params:
-                if name not in self.state[param]:
-                    self.state[param][name] = filled(param.shape, 0, _working_dtype(param), param.device)
-                elif self.state[param][name].device != param.device:  # the model has moved since
-                    self.state[param][name] = self.state[param][name].to(param.device)
+                state, dtype = self.state[param], _working_dtype(param)
+                if name not in state:
+                    state[name] = filled(param.shape, 0, dtype, param.device)
+                elif state[name].device != param.device or state[name].dtype is not dtype:  # after `model.to`
+                    state[name] = state[name].to(param.device, dtype)
 
     def _update(self, group: Group, counts: StepCounts) -> list[Tensor]:
         """Assign the group's new values, and list the tensors that took one."""

@@ -12,6 +12,7 @@ from jitgrad import ops
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ops import Operand
 from jitgrad.ops.indexing import PlacesNeeded
+from jitgrad.ops.promotion import CATEGORIES
 from jitgrad.tensor import functions
 from jitgrad.tensor.callers import UNNAMED, refuse_lost_write
 from jitgrad.tensor.lazy.handle import Handle
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from jitgrad.tensor.tensor import Tensor
 
 _COMPARABLE = (Handle, int, float, list, tuple, np.ndarray, np.generic)
-_KIND_RANKS = {"bool": 0, "uint": 1, "int": 1, "float": 2}
 
 
 def _reflected(function: Callable[..., Tensor]) -> Callable[[Any, Any], Tensor]:
@@ -42,7 +42,7 @@ def _augmented(function: Callable[..., Tensor], symbol: str) -> Callable[[Any, A
         result = function(self, other)
         if result.shape != self.shape:
             raise ValueError(f"{symbol}: a result of shape {result.shape} does not fit a tensor of shape {self.shape}")
-        if _KIND_RANKS[result.dtype.kind] > _KIND_RANKS[self.dtype.kind]:
+        if CATEGORIES[result.dtype.kind] > CATEGORIES[self.dtype.kind]:
             raise TypeError(f"{symbol}: a result of {result.dtype} does not fit a tensor of {self.dtype}")
         return self._become(result if result.dtype is self.dtype else result.astype(self.dtype))
 

@@ -162,7 +162,7 @@ def histogram(
     `bins` is the edges, or a number of even bins over `range`, which by default is that of the values. A bin includes
     its lower edge, and the last its upper one too. With `density`, the result integrates to 1.
     """
-    if isinstance(bins, list | tuple) or getattr(bins, "ndim", 0):
+    if isinstance(bins, list | tuple) or getattr(bins, "ndim", 0) > 0:
         counts, edges = _histogram_between(x, bins if isinstance(bins, Handle) else np.asarray(bins), weights, density)
     else:
         counts, edges = _even_histogram(x, bins, range, weights, density)

@@ -319,8 +319,7 @@ def test_pad_continues_the_tensor_before_it_crops(mode):
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda: nn.Linear(-1, 2), "Linear: in_features must be a whole number"),
-        (lambda: nn.Linear(2, 2.5), "Linear: out_features must be a whole number"),
+        (lambda: nn.Linear(-1, 2), "Linear: in_features cannot be negative"),
         (lambda: nn.Linear(2, 2)(Tensor(normal(3))), r"shape \(3,\) does not fit"),
         (lambda: nn.Conv2d(3, 4, 3, groups=2), "do not divide into 2 groups"),
         (lambda: nn.Conv2d(1, 1, (3, 3, 3)), "Conv2d: kernel_size"),
@@ -353,3 +352,16 @@ def test_errors(action, message):
 def test_average_pooling_over_one_axis_has_no_divisor_to_ignore():
     with pytest.raises(TypeError, match="divisor_override"):
         nn.AvgPool1d(2, divisor_override=1)
+
+
+def test_a_count_must_be_an_integer():
+    with pytest.raises(TypeError, match="Linear: out_features must be an integer"):
+        nn.Linear(2, 2.5)
+
+
+def test_circular_padding_wraps_what_cropping_leaves():
+    assert F.pad(Tensor.arange(5)[None, None], (2, -1), "circular").tolist() == [[[2, 3, 0, 1, 2, 3]]]
+
+
+def test_huber_loss_without_a_limit_is_half_the_square():
+    assert F.huber_loss(Tensor([1.0]), Tensor([4.0]), delta=float("inf")).item() == 4.5

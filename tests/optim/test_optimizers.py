@@ -259,3 +259,12 @@ def test_a_subclass_with_its_own_step_resumes_with_its_state(tmp_path):
     second.load_state_dict(jg.load(tmp_path / "saved"))
     second.step()
     assert second.state[weight]["step"] == 2 and second.state[weight]["total"].item() == 6
+
+
+@eager_and_jit
+def test_the_state_follows_a_model_into_float64(transform):
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = optim.SGD(model.parameters(), momentum=0.5)
+    model.to(jg.float64).weight.grad = Tensor([[0.1]], jg.float64)
+    transform(optimizer.step)()
+    assert optimizer.state[model.weight]["momentum_buffer"].item() == 0.1

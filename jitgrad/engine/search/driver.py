@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -38,7 +39,8 @@ class _Found(NamedTuple):
     uses: list[Use]
 
 
-class Outcome(NamedTuple):
+@dataclass(frozen=True)
+class Outcome:
     """The change to a function's schedules that a search has chosen. `entry` is the same as one line of JSON."""
 
     winners: Winners

@@ -10,7 +10,7 @@ from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.payloads import Composite, Shape
 from jitgrad.ir.shapes import with_extent
 from jitgrad.ops import nodes
-from jitgrad.ops.arguments import as_float, as_int, common_shape, require_broadcast, require_rank
+from jitgrad.ops.arguments import as_float, as_int, as_probability, common_shape, require_broadcast, require_rank
 from jitgrad.ops.elementwise import exp, rsqrt
 from jitgrad.ops.linalg import matmul
 from jitgrad.ops.manipulation import matrix_transpose
@@ -135,9 +135,7 @@ def scaled_dot_product_attention(
             raise TypeError(f"{_NAME}: attn_mask must be bool or float, not {attn_mask.dtype}")
         require_broadcast(_NAME, "an attn_mask", attn_mask.shape, (*shape[:-1], key.shape[-2]))
         sources.append(attn_mask.cast(nodes.widen(sources[0]).dtype) if attn_mask.dtype.is_float else attn_mask)
-    if not 0 <= (chance := as_float(_NAME, "dropout_p", dropout_p)) <= 1:
-        raise ValueError(f"{_NAME}: dropout_p must be between 0 and 1, not {dropout_p}")
-    if chance:
+    if chance := as_probability(_NAME, "dropout_p", dropout_p):
         if draw is None:
             raise ValueError(f"{_NAME}: dropout needs a random key and counter")
         sources += draw

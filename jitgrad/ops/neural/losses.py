@@ -10,7 +10,15 @@ from jitgrad.ir import Ops, UOp, affine, dtypes
 from jitgrad.ir.payloads import Composite, Index, Shape
 from jitgrad.ir.shapes import element_count
 from jitgrad.ops import nodes
-from jitgrad.ops.arguments import as_float, as_int, broadcast_shape, require_broadcast, require_rank, require_shape
+from jitgrad.ops.arguments import (
+    as_float,
+    as_int,
+    as_probability,
+    broadcast_shape,
+    require_broadcast,
+    require_rank,
+    require_shape,
+)
 from jitgrad.ops.elementwise import exp, log, log1p, logaddexp
 from jitgrad.ops.neural.activations import log_softmax
 from jitgrad.ops.promotion import as_floating, common_dtype, floating, promote_floating
@@ -145,8 +153,7 @@ def cross_entropy(
     name = "cross_entropy"
     logits, weights, rows = _classified(name, input, weight)
     shape = _reduced_shape(name, reduction, rows)
-    if not 0 <= (smoothing := as_float(name, "label_smoothing", label_smoothing)) <= 1:
-        raise ValueError(f"{name}: label_smoothing must be between 0 and 1, not {label_smoothing}")
+    smoothing = as_probability(name, "label_smoothing", label_smoothing)
     if target.dtype.is_float and target.shape == input.shape:
         loss = DistributionLoss(shape, smoothing, reduction)
         return nodes.composite(loss, logits, target.cast(logits.dtype), *weights)
@@ -221,7 +228,8 @@ def huber_loss(input: UOp, target: UOp, reduction: str = "mean", delta: float = 
     """Half the squared difference while the difference is below `delta`, and a straight line from there."""
     if not (width := as_float("huber_loss", "delta", delta)) > 0:
         raise ValueError(f"huber_loss: delta must be above 0, not {delta}")
-    losses = _rounded_off(_error("huber_loss", input, target), width) * width
+    error = _error("huber_loss", input, target)
+    losses = error * error * 0.5 if width == math.inf else _rounded_off(error, width) * width
     return finished("huber_loss", losses, reduction, input, target)
 
 

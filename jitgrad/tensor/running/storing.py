@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir.affine import upper
 from jitgrad.ir.opcodes import ELEMENTWISE, MOVEMENT
+from jitgrad.ir.shapes import element_count
 from jitgrad.ir.uop import toposort
 from jitgrad.tensor.lazy.graphs import Layout
 from jitgrad.tensor.lazy.placement import is_away
@@ -66,7 +68,7 @@ def _is_part_of_written(node: UOp, roots: Sequence[UOp]) -> bool:
     source = node
     while source.op in MOVEMENT:
         source = source.src[0]
-    is_part = source is not node and math.prod(node.shape) < math.prod(source.shape)
+    is_part = source is not node and upper(element_count(node.shape)) < upper(element_count(source.shape))
     return is_part and any(root.op is Ops.SCATTER and root.src[0] is source for root in roots)
 
 

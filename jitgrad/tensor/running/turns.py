@@ -13,7 +13,7 @@ from functools import cache
 from jitgrad.ir import UOp, dtypes
 from jitgrad.ir.uop import toposort
 from jitgrad.ops import nodes
-from jitgrad.ops.collectives import TURN, communicates, sign_of_end
+from jitgrad.ops.collective_order import TURN, communicates, sign_of_end
 from jitgrad.tensor.lazy.handle import Handle, wrap
 from jitgrad.tensor.lazy.mode import current_mode
 from jitgrad.tensor.lazy.operations import apply
