@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 
@@ -106,6 +105,9 @@ class SweepCosts:
                 each = LANE_REDUCTION_COST
             elif node.op is Ops.FOLD and axis in node.bound_ranges:
                 total += LANE_REDUCTION_COST * points(loops.difference(node.bound_ranges))
-            sharing = math.prod(rows.get(other, 1) for other in loops - node.ranges - {*node.bound_ranges, axis})
+            sharing = 1
+            for other, count in rows.items():
+                if other in loops and other not in node.ranges and other not in (*node.bound_ranges, axis):
+                    sharing *= count
             total += each * points(loops) * (share if axis in loops else 1) / sharing
         return total

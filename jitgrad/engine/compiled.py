@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import starmap
 
 from jitgrad.engine import plain, store
-from jitgrad.engine.blueprint import Blueprint, Check
+from jitgrad.engine.blueprint import Blueprint, Check, Step
 from jitgrad.engine.devices import CPU, device_named, running_target
 from jitgrad.engine.kernels import compile_kernels, helpers_for, statistics
-from jitgrad.engine.link import Linker, arguments_at
+from jitgrad.engine.link import Linker, arguments_at, padded_bytes
 from jitgrad.engine.pipeline import Job, plan_function, with_search_done
 from jitgrad.engine.runtime import loading_runtime
 from jitgrad.engine.selection import users_passes
 from jitgrad.engine.timing import Stopwatch
 from jitgrad.engine.world import shared_cores
 from jitgrad.errors import DeviceError, LateInterrupt
-from jitgrad.ir import DType, Ops, UOp
+from jitgrad.ir import DType, Ops
 from jitgrad.ir.affine import evaluate, node_of
 from jitgrad.ir.payloads import Function
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import toposort
-from jitgrad.runtime.program import Operand, Program
+from jitgrad.rewrite.graph import without_collector
+from jitgrad.runtime.program import Operand
 from jitgrad.runtime.recording import phase
 from jitgrad.schedule.plan import Plan
 from jitgrad.schedule.rangeify import Updates
@@ -60,62 +61,63 @@ class Compiled:
         on_cpu = job.target.device == CPU.name
         with loading_runtime(job.options, helpers_for(job.target)) if on_cpu else nullcontext():
             if blueprint is None:
-                plan = self.plan = plan or plan_function(job)
+                plan = self.plan = plan or without_collector(plan_function, job)
                 kernels = [*plan.with_steps(plan.preparation).kernels(), *plan.kernels()]
-                blueprint = Blueprint.of(plan, compile_kernels(kernels, job.target, job.options))
+                blueprint = Blueprint.of(plan, without_collector(compile_kernels, kernels, job.target, job.options))
                 statistics.functions_compiled += 1
         self.blueprint = blueprint
         self.kernels = tuple(blueprint.routine.calls())
         extents = (node_of(n) for each in job.function.params + job.function.results for n in each.shape)
         self._sizes = [node for node in toposort(extents) if node.op is Ops.SIZE]
         self._bindings: dict[tuple[tuple[str, int], ...], Executable] = {}
-        self._prepare: Callable[..., None] | None = None
-        """It is the same at all sizes."""
+        updated = {result for result, _ in job.updates}
+        self._outputs = [result for number, result in enumerate(job.function.results) if number not in updated]
+        self._defers = not on_cpu and any(isinstance(step, Check) for step in blueprint.routine.steps)
+        self._linked: tuple[Linker, Callable[..., None] | None, int] | None = None
+        """The call's linker, and `prepare` with its bytes, which are the same at all sizes."""
 
     def bind(self, sizes: Mapping[str, int] | None = None) -> Executable:
         key = tuple(sorted(sizes.items())) if sizes else ()
         if (executable := self._bindings.get(key)) is None:
             if len(self._bindings) >= CACHED_BINDINGS:
                 self._bindings.clear()
-            executable = self._bindings[key] = self._link(dict(key))
+            executable = self._bindings[key] = self._bind(dict(key))
         return executable
 
     @phase("loading", "linking")
-    def _link(self, sizes: dict[str, int]) -> Executable:
-        routine, function = self.blueprint.routine, self.job.function
+    def _bind(self, sizes: dict[str, int]) -> Executable:
         for node in self._sizes:
             if not node.vmin <= sizes.get(node.arg.name, -1) <= node.vmax:
                 raise ValueError(
                     f"size {node.arg.name} must be from {node.vmin} to {node.vmax}, not {sizes.get(node.arg.name)}"
                 )
-        linker = Linker(self.blueprint, sizes, self.job.target)
-        count = len(routine.arguments)
-        places = arguments_at(routine, [Operand(number) for number in range(count)])
-        offsets, prepared_bytes = {}, 0
-        for buffer in routine.prepared:
-            offsets[buffer] = prepared_bytes
-            prepared_bytes += linker.bytes_of(buffer) or linker.device.alignment
-
-        def with_prepared(argument: int) -> dict[UOp, Operand]:
-            return places | {buffer: Operand(argument, offset) for buffer, offset in offsets.items()}
-
-        def load(program: Program, prepares: bool) -> Callable[..., None]:
-            stopwatch = Stopwatch(program, self.job, self.plan, sizes, prepares)
-            if self.job.options.debug >= 2 and not prepares:
-                return stopwatch.report
-            return linker.device.load_program(replace(program, timed=stopwatch))
-
-        call = load(linker.link(routine.steps, with_prepared(count), count + bool(offsets)), False)
-        last = len(function.params)
-        prepare = self._prepare
-        if offsets and prepare is None:
-            prepare = self._prepare = load(linker.link(routine.preparation, with_prepared(last), last + 1), True)
-        updated = {result for result, _ in self.job.updates}
-        results = (result for number, result in enumerate(function.results) if number not in updated)
-        outputs = tuple((result.dtype, tuple(evaluate(n, sizes) for n in result.shape)) for result in results)
-        defers = linker.device is not CPU and any(isinstance(step, Check) for step in routine.steps)
-        checked = partial(_call_and_wait, call, linker.device.synchronize) if defers else call
+        linker, prepare, prepared_bytes = self._linked = self._linked or self._link(sizes)
+        call = self._load(linker, sizes, False)
+        outputs = tuple((result.dtype, tuple(evaluate(n, sizes) for n in result.shape)) for result in self._outputs)
+        checked = partial(_call_and_wait, call, linker.device.synchronize) if self._defers else call
         return Executable(outputs, call, checked, prepare, prepared_bytes)
+
+    def _link(self, sizes: dict[str, int]) -> tuple[Linker, Callable[..., None] | None, int]:
+        routine, alignment = self.blueprint.routine, device_named(self.job.target.device).alignment
+        places = arguments_at(routine, list(map(Operand, range(len(routine.arguments)))))
+        offsets, size = {}, 0
+        for buffer in routine.prepared:
+            offsets[buffer] = size
+            size += evaluate(padded_bytes(buffer.arg.size, buffer.dtype.itemsize, alignment), sizes) or alignment
+
+        def linker(steps: Sequence[Step], last: int) -> Linker:
+            prepared = {buffer: Operand(last, offset) for buffer, offset in offsets.items()}
+            return Linker(self.blueprint, self.job.target, steps, places | prepared, last + bool(offsets))
+
+        prepare = self._load(linker(routine.preparation, len(self.job.function.params)), sizes, True) if size else None
+        return linker(routine.steps, len(routine.arguments)), prepare, size
+
+    def _load(self, linker: Linker, sizes: dict[str, int], prepares: bool) -> Callable[..., None]:
+        program = linker.program(sizes)
+        stopwatch = Stopwatch(program, self.job, self.plan, sizes, prepares)
+        if self.job.options.debug >= 2 and not prepares:
+            return stopwatch.report
+        return linker.load(replace(program, timed=stopwatch))
 
 
 def _call_and_wait(call: Callable[..., None], wait: Callable[[], None], *arguments: object) -> None:

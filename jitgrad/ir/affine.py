@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from jitgrad.ir import dtypes
@@ -22,7 +22,7 @@ Product = tuple[UOp, ...]
 Terms = dict[Product, int]
 TRUE, FALSE = UOp.const(dtypes.bool, True), UOp.const(dtypes.bool, False)
 _ZERO = UOp.const(dtypes.int64, 0)
-_CONST, _AFFINE, _IMOD = Ops.CONST, Ops.AFFINE, Ops.IMOD  # quicker to read than members of an Enum
+_CONST, _AFFINE, _IMOD, _RANGE = Ops.CONST, Ops.AFFINE, Ops.IMOD, Ops.RANGE  # quicker to read than members of an Enum
 _CANONICAL = frozenset({_AFFINE, Ops.IDIV, _IMOD, Ops.LE, Ops.AND, Ops.NOT, Ops.WHERE, Ops.LOAD, Ops.MIN, Ops.MAX})
 """The operations that `rebuild` has a rule for."""
 
@@ -104,7 +104,7 @@ class Affine:
         return low, high
 
 
-_age = attrgetter("serial")
+_age, _places = attrgetter("serial"), itemgetter(1)
 
 
 def terms_of(index: Index) -> Terms:
@@ -161,13 +161,15 @@ def node_of(index: Index) -> UOp:
     """The int64 node that computes an index."""
     if isinstance(index, int):
         return UOp.const(dtypes.int64, index)
+    if atom := lone_atom(index):
+        return atom
     atoms = atoms_of(index)
-    if index.terms == {(atoms[0],): 1}:
-        return atoms[0]
-    place = {atom: number for number, atom in enumerate(atoms)}
-    terms = [(coefficient, tuple(place[atom] for atom in p)) for p, coefficient in index.terms.items() if p]
-    node = UOp(Ops.AFFINE, dtypes.int64, atoms, (index.terms.get((), 0), tuple(sorted(terms, key=lambda t: t[1]))))
-    node._index = index
+    place = dict(zip(atoms, range(len(atoms)), strict=True)).__getitem__
+    terms = [(coefficient, (*map(place, product),)) for product, coefficient in index.terms.items() if product]
+    terms.sort(key=_places)
+    node = UOp(_AFFINE, dtypes.int64, atoms, (index.terms.get((), 0), tuple(terms)))
+    if node._index is None:
+        node._index = index
     return node
 
 
@@ -176,7 +178,7 @@ def atoms_of(index: Index) -> list[UOp]:
 
 
 def ranges_of(indices: Iterable[Index]) -> frozenset[UOp]:
-    return frozenset(r for index in indices for product in terms_of(index) for atom in product for r in atom.ranges)
+    return frozenset().union(*[atom.ranges for index in indices for product in terms_of(index) for atom in product])
 
 
 def coefficient_of(index: Index, atom: UOp) -> Index:
@@ -194,12 +196,11 @@ def lower(index: Index) -> int:
         return index
     plain = index.bounds[0]
     for product, coefficient in index.terms.items():
-        if coefficient < 0 and all(atom.vmin >= 0 for atom in product):
-            for atom in product:
-                if (top := _symbolic_top(atom)) is not None:
-                    others = from_terms({tuple(a for a in product if a is not atom): coefficient})
-                    if product.count(atom) == 1:
-                        return max(plain, lower(index + others * (top - index_of(atom))))
+        for atom in product if coefficient < 0 else ():
+            top = _symbolic_top(atom)
+            if top is not None and product.count(atom) == 1 and all(each.vmin >= 0 for each in product):
+                others = from_terms({tuple(a for a in product if a is not atom): coefficient})
+                return max(plain, lower(index + others * (top - index_of(atom))))
     return plain
 
 
@@ -208,7 +209,7 @@ def upper(index: Index) -> int:
 
 
 def _symbolic_top(atom: UOp) -> Index | None:
-    if atom.op in (Ops.RANGE, Ops.IMOD) and atom.src[-1].op is not Ops.CONST:
+    if atom.op in (_RANGE, _IMOD) and atom.src[-1].op is not _CONST:
         return index_of(atom.src[-1]) - 1
     return None
 
@@ -343,6 +344,8 @@ def rebuild(node: UOp, src: list[UOp]) -> UOp:
         return node
     if node.op not in _CANONICAL:
         return node.replace(src=src)
+    if node.op is Ops.LOAD:
+        return UOp.const(node.dtype, 0) if src[2] is FALSE else node.replace(src=src)
     if node.op is _AFFINE:
         return node_of(combine(node, [index_of(source) for source in src]))
     if node.op in (Ops.IDIV, Ops.IMOD):
@@ -355,8 +358,6 @@ def rebuild(node: UOp, src: list[UOp]) -> UOp:
         return FALSE if src[0] is TRUE else TRUE
     if node.op is Ops.WHERE and src[0].op is Ops.CONST:
         return src[1] if src[0].arg else src[2]
-    if node.op is Ops.LOAD and src[2] is FALSE:
-        return UOp.const(node.dtype, 0)
     if node.op in (Ops.MIN, Ops.MAX) and node.dtype is dtypes.int64:
         return node_of((minimum if node.op is Ops.MIN else maximum)(index_of(src[0]), index_of(src[1])))
     return node.replace(src=src)

@@ -37,10 +37,14 @@ def unwrapped_bounds(node: UOp) -> Bounds | None:
 
 
 def product_bounds(coefficient: int, factors: Iterable[UOp]) -> Bounds:
-    bounds = (coefficient, coefficient)
+    low = high = coefficient
     for factor in factors:
-        bounds = _corners(int.__mul__, bounds, factor.bounds)
-    return bounds
+        least, greatest = factor.bounds
+        if low == high:
+            low, high = (low * least, low * greatest) if low > 0 else (low * greatest, low * least)
+        else:
+            low, high = _corners(int.__mul__, (low, high), (least, greatest))
+    return low, high
 
 
 def _corners(function: Callable[[int, int], int], a: Bounds, b: Bounds) -> Bounds:

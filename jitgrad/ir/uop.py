@@ -61,6 +61,7 @@ _CONST, _LEAF, _DETACH, _WHERE = Ops.CONST, Ops.LEAF, Ops.DETACH, Ops.WHERE
 _SINK, _RANGE, _FOLD, _STORE = Ops.SINK, Ops.RANGE, Ops.FOLD, Ops.STORE
 _bits = struct.Struct("d").pack
 _KEEP: Any = object()
+_NO_RANGES: frozenset[UOp] = frozenset()
 
 
 def _forget(entry: _Entry, remove: Any = _remove_dead_weakref) -> None:
@@ -75,8 +76,8 @@ class UOp(Operators):
     """`op`, `dtype`, `src` and `arg` are the node. The other attributes follow from them or stand beside them."""
 
     __slots__ = (
-        *("op", "dtype", "src", "arg", "shape", "serial", "tracked", "origin"),
-        *("_bounds", "_ranges", "_index", "_below", "__weakref__"),
+        *("op", "dtype", "src", "arg", "shape", "serial", "tracked", "ranges", "origin"),
+        *("_bounds", "_index", "_below", "__weakref__"),
     )
 
     op: Ops
@@ -88,9 +89,10 @@ class UOp(Operators):
     """Grows with each new node, so sources come first."""
     tracked: bool
     """Whether a gradient can flow from here to a LEAF."""
+    ranges: frozenset[UOp]
+    """The RANGE nodes that the value varies with."""
     origin: Origin | None
     _bounds: Bounds | None
-    _ranges: frozenset[UOp] | None
     _index: Any
     _below: tuple[UOp, ...] | None
 
@@ -115,17 +117,21 @@ class UOp(Operators):
         node.src = src
         node.arg = arg
         node.serial = next(_serials)
-        node.origin = node._bounds = node._ranges = node._index = node._below = None
+        node.origin = node._bounds = node._index = node._below = None
         node.tracked = op is _LEAF
         shape: Shape = ()
         alike = op in BROADCASTING  # and its sources have one shape or none, which saves a call
+        ranges = frozenset((node,)) if op is _RANGE else _NO_RANGES
         for source in src:
+            if more := source.ranges:
+                ranges = more if ranges <= more else ranges if more <= ranges else ranges | more
             if source.tracked:
                 node.tracked = op is not _DETACH and dtype.kind in ("float", "void")
             if (other := source.shape) and other is not shape:
                 alike = alike and (not shape or other == shape)
                 shape = other
         node.shape = shape if alike else SHAPE_RULES[op](src, arg)
+        node.ranges = ranges.difference(node.bound_ranges) if op is _FOLD or op is _STORE else ranges
         node.__class__ = UOp
         entry = _Entry(node, _forget)
         entry.table, entry.key = table, key
@@ -221,9 +227,9 @@ class UOp(Operators):
     def bounds(self) -> Bounds:
         """The least and greatest value of any element, wrap-around included."""
         if self._bounds is None:
-            for node in self.toposort(lambda node: node._bounds is None and not node.dtype.is_float):
+            for node in toposort((self,), lambda node: node._bounds is None and not node.dtype.is_float):
                 if node._bounds is None:
-                    node._bounds = bounds_of(node)
+                    _set_bounds(node, bounds_of(node))
         assert self._bounds is not None
         return self._bounds
 
@@ -236,16 +242,6 @@ class UOp(Operators):
     def vmax(self) -> Any:
         """No element is greater than this."""
         return self.bounds[1]
-
-    @property
-    def ranges(self) -> frozenset[UOp]:
-        """The RANGE nodes that the value varies with."""
-        if self._ranges is None:
-            for node in self.toposort(lambda node: node._ranges is None):
-                if node._ranges is None:
-                    node._ranges = _free_ranges(node)
-        assert self._ranges is not None
-        return self._ranges
 
     @property
     def bound_ranges(self) -> tuple[UOp, ...]:
@@ -275,15 +271,8 @@ class _Draft(UOp):
 
 
 _draft: type[UOp] = _Draft
-_set_origin = vars(UOp)["origin"].__set__  # past `__setattr__`, which takes as long as finding a node
-
-
-def _free_ranges(node: UOp) -> frozenset[UOp]:
-    found = frozenset((node,) if node.op is _RANGE else ())
-    for source in node.src:
-        if not (more := source.ranges) <= found:
-            found = found | more if found else more
-    return found.difference(bound) if (bound := node.bound_ranges) else found
+# These go past `__setattr__`, which takes as long as finding a node.
+_set_origin, _set_bounds = (vars(UOp)[name].__set__ for name in ("origin", "_bounds"))
 
 
 def python_dtype(*values: Any) -> DType:

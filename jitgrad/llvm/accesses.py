@@ -148,7 +148,7 @@ def emit_load(scopes: Scopes, node: UOp, mask: Value, shape: Shape) -> Value:
     if stored is node.dtype:
         return loaded
     code, kind = scopes.code(loaded.depth), type_of(stored, lanes_of(shape))
-    return replace(loaded, rows=[code.value(f"icmp ne {kind} {row}, zeroinitializer") for row in loaded.rows])
+    return loaded._replace(rows=[code.value(f"icmp ne {kind} {row}, zeroinitializer") for row in loaded.rows])
 
 
 def emit_store(scopes: Scopes, node: UOp, value: Value, mask: Value, shape: Shape) -> None:

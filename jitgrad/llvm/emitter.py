@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from jitgrad.errors import CompilerError
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import index_of, lower, tested_index
 from jitgrad.ir.opcodes import ELEMENTWISE
+from jitgrad.ir.payloads import Variable
 from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import Loop, TileKernel
 from jitgrad.llvm import indices
@@ -21,6 +23,9 @@ from jitgrad.llvm.lanes import emit_cumulative, emit_permute, emit_reduce, sums_
 from jitgrad.llvm.text import constant, type_of
 from jitgrad.llvm.threads import BARRIER, emit_shuffle
 from jitgrad.llvm.values import Scopes, Value, lanes_of, row_count
+
+LONG_SIDE = 60
+"""A rare side of more nodes than this, such as a sine's, would be most of its kernel if each row had a copy."""
 
 
 @dataclass(frozen=True)
@@ -227,12 +232,41 @@ class Emitter:
         floor = scopes.floor
         scopes.open(guarded=True)
         scopes.floor = scopes.depth
+        if row_count(shape_of(slow)) > 1 and len(slow.toposort(lambda each: each not in scopes.known)) > LONG_SIDE:
+            scopes.remember(slow, self._row_by_row(slow))
         chosen = self.value(condition.where(slow, fast)).rows
         lines, scopes.floor = scopes.close(), floor
         weights = ', !prof !{!"branch_weights", i32 1, i32 2000}'
         (rows,) = self._branch(needed, lines, [node], [chosen], [usual], depth, weights)
         assert len(rows) == row_count(shape)
         return Value(rows, shape, depth)
+
+    def _row_by_row(self, node: UOp) -> Value:
+        """Elementwise work, written out for one row. A loop carries all the rows, and each turn moves them up one."""
+        scopes, shape = self.scopes, shape_of(node)
+        inputs = {each: each for each in _inputs(node, scopes)}
+        tiles = [each for each in inputs if row_count(shape_of(each)) > 1]
+        blank = Value([constant(node.dtype, 0)], ())
+        initial, carried = [], []
+        for each in (*tiles, node):
+            value = scopes.known.get(each, blank)
+            rows = scopes.spread(value, each.dtype, (*shape[:-1], lanes_of(shape_of(each))))
+            initial.append([_variable(each) for _ in rows])
+            carried.append([_variable(each) for _ in rows])
+            for start, row in zip(initial[-1], rows, strict=True):
+                scopes.remember(start, Value([row], shape_of(start), scopes.depth))
+        result = node.substitute(inputs | {each: rows[0] for each, rows in zip(tiles, carried, strict=False)})
+        following = [[*rows[1:], result if rows is carried[-1] else rows[0]] for rows in carried]
+        counter, count = UOp(Ops.VARIABLE, dtypes.int64, (), Variable("row")), row_count(shape)
+        first, held, moved = (tuple(chain.from_iterable(each)) for each in (initial, carried, following))
+        loop = Loop(first, held, moved, counter, counter, counter, UOp(Ops.BLOCK, dtypes.void))
+        last = self.repeat(loop, "0", str(count))
+        return Value([rows[0] for rows in last[-count:]], shape, scopes.depth)
+
+
+def _variable(like: UOp) -> UOp:
+    """For one row of a tile."""
+    return UOp(Ops.VARIABLE, like.dtype, (), Variable("row", shape_of(like)[-1:]))
 
 
 def _inputs(root: UOp, scopes: Scopes) -> list[UOp]:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
 from jitgrad.ir import DType, dtypes
 from jitgrad.ir.target import Target
@@ -16,8 +17,7 @@ from jitgrad.llvm.text import Code, type_of
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Value:
+class Value(NamedTuple):
     """The rows of a tile in row-major order. They can be used in the scope at `depth` and those inside it."""
 
     rows: Sequence[str]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import itertools
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, TypeVarTuple
 
 from jitgrad.errors import CompilerError
 from jitgrad.ir.uop import UOp
@@ -18,6 +18,8 @@ from jitgrad.rewrite.observing import current_observers
 _DEPTH_FOR_EACH_NODE = 8
 _SPARE_DEPTH = 100_000
 _REPLACED = object()
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
 
 
 def graph_rewrite(uop: UOp, matcher: PatternMatcher, ctx: Any = None, bottom_up: bool = False) -> UOp:
@@ -26,14 +28,20 @@ def graph_rewrite(uop: UOp, matcher: PatternMatcher, ctx: Any = None, bottom_up:
     By default a node's sources are rewritten first, from left to right. With `bottom_up` the node comes first and sees
     its original sources. A rule that returns the node itself leaves it as it is.
     """
+    return without_collector(_rewrite, uop, matcher, ctx, bottom_up)
+
+
+def without_collector(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    """Call a function that builds many nodes, with Python's cycle collector paused.
+
+    Few nodes form cycles, and the collector would go over a large graph several times, which takes as long as the work.
+    """
     if not gc.isenabled():
-        return _rewrite(uop, matcher, ctx, bottom_up)
-    # Nodes form no cycles. As a large graph is built again, the collector would go over all of it several times, which
-    # takes as long as the rewriting.
+        return function(*arguments)
     try:
         _pauses.append(None)
         gc.disable()
-        return _rewrite(uop, matcher, ctx, bottom_up)
+        return function(*arguments)
     finally:
         _resume_collector()
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from operator import sub
 from typing import NamedTuple
 
 from jitgrad.ir import Ops, UOp, dtypes
@@ -75,13 +78,18 @@ def recipe_for(element: Element, index_value: Callable[[Element], Index]) -> Rec
 def _parts(element: Element) -> Iterator[tuple[Element, UOp]]:
     """The element of each part of a CONCAT that may be meant, and when it is."""
     node, index, mask = element
-    place = index[node.arg]
-    for part in node.src:
-        inside, extent = within(place, part.shape[node.arg]), part.shape[node.arg]
+    extents = tuple(part.shape[node.arg] for part in node.src)
+    for part, extent, (place, inside) in zip(node.src, extents, _places_in(index[node.arg], extents), strict=True):
         if inside is not FALSE and extent != 0:
             at = with_extent(index, node.arg, 0 if extent == 1 else place)
             yield Element(part, at, mask if extent == 1 else all_of((mask, inside))), inside
-        place = place - extent
+
+
+@lru_cache(maxsize=16)  # a stack inside another is read at one place many times
+def _places_in(place: Index, extents: Shape) -> list[tuple[Index, UOp]]:
+    """Where a place falls in each of some parts laid end to end, and whether that is inside it."""
+    places = accumulate(extents[:-1], sub, initial=place)
+    return [(at, within(at, extent)) for at, extent in zip(places, extents, strict=True)]
 
 
 def compute(element: Element, recipe: Recipe, values: list[UOp]) -> UOp:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import FALSE, TRUE, all_of, coefficient_of, index_of, lower, node_of, rebuild, terms_of, upper
@@ -20,6 +21,8 @@ TINY_EXTENT = 6
 
 LONGEST_KEPT_ROW = 1 << 15
 """How much of an unbounded row a stage has room for: 128 kB of floats. A longer row is swept without its stages."""
+
+_CONST = Ops.CONST  # quicker to read than a member of an Enum
 
 
 def new_range(number: int, extent: Index) -> UOp:
@@ -60,7 +63,7 @@ def points(axes: Iterable[UOp]) -> int:
     total = 1
     for axis in axes:
         extent = axis.src[0]
-        total *= estimate(index_of(extent)) if extent.src or extent.op is Ops.SIZE else extent.arg
+        total *= extent.arg if extent.op is _CONST else estimate(index_of(extent))
     return total
 
 
@@ -100,7 +103,7 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
 
 
 def offset(index: Iterable[Index], strides: Iterable[Index]) -> Index:
-    return sum((place * stride for place, stride in zip(index, strides, strict=True)), start=0)
+    return sum((place * stride for place, stride in zip(index, strides, strict=True) if place), start=0)
 
 
 def dense_offset(axes: Sequence[UOp]) -> Index:
@@ -135,6 +138,7 @@ def stride_of(access: UOp, axis: UOp) -> Index | None:
     return coefficient_of(index, axis)
 
 
+@lru_cache(maxsize=256)
 def distance(access: UOp, axis: UOp) -> int:
     """`stride_of` as a size to sort by: uneven steps count as far."""
     stride = stride_of(access, axis)
@@ -158,15 +162,16 @@ def reindex(
         return node not in values and (free is None or free in node.ranges)
 
     rebuilt: dict[UOp, UOp] = {}
+    get = rebuilt.__getitem__
     for node in root.toposort(enter):
-        if not enter(node):
+        if not node.src or not enter(node):
             rebuilt[node] = values.get(node, node)
         elif binders and (bound := node.bound_ranges):
             axes = [new for axis in bound for new in binders.get(axis, (rebuilt[axis],))]
             head = [rebuilt[source] for source in node.src[: -len(bound)]]
             rebuilt[node] = fold(node.arg, head[0], axes) if node.op is Ops.FOLD else node.replace(src=head + axes)
         else:
-            rebuilt[node] = rebuild(node, [rebuilt[source] for source in node.src])
+            rebuilt[node] = rebuild(node, [*map(get, node.src)])
     return rebuilt[root]
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 
@@ -27,11 +27,10 @@ def share_starts(plan: Plan, target: Target) -> Plan:
     if target.is_gpu or len(plan.steps) < MIN_FAMILY:  # a GPU's wide accesses need constant starts
         return plan
     families: dict[UOp, list[tuple[Kernel, dict[UOp, int]]]] = defaultdict(list)
-    for step in plan.steps:
-        if isinstance(step, Kernel) and not varies_by_block(step.body):
-            starts = _starts(step)
-            form = _shifted(step, {memory: -start for memory, start in starts.items() if start})
-            families[form.canonical()[0].body].append((step, starts))
+    for kernel in _alike(plan, lambda kernel: tuple(_starts(kernel).values()), MIN_FAMILY):
+        starts = _starts(kernel)
+        form = _shifted(kernel, {memory: -start for memory, start in starts.items() if start})
+        families[form.canonical()[0].body].append((kernel, starts))
     shared: dict[Step, Kernel] = {}
     for family in families.values():
         if len({tuple(starts.values()) for _, starts in family}) >= MIN_FAMILY:
@@ -44,18 +43,31 @@ def share_constants(plan: Plan, target: Target) -> Plan:
     """The same for kernels that differ only in their floats, where that spares a long kernel's compile."""
     if target.is_gpu or len(plan.steps) < MIN_FAMILY:
         return plan
-    families: dict[UOp, list[tuple[Kernel, list[UOp]]]] = defaultdict(list)
-    for step in plan.steps:
-        if isinstance(step, Kernel) and not varies_by_block(step.body):
-            floats = [node for node in step.nodes if node.op is Ops.CONST and node.dtype.is_float]
-            families[_told_constants(step, floats).canonical()[0].body].append((step, floats))
+    families: dict[UOp, list[tuple[Kernel, tuple[UOp, ...]]]] = defaultdict(list)
+    for kernel in _alike(plan, _floats, 2):
+        families[_told_constants(kernel, _floats(kernel)).canonical()[0].body].append((kernel, _floats(kernel)))
     shared: dict[Step, Kernel] = {}
     for family in families.values():
-        spared = len({tuple(floats) for _, floats in family}) - 1
+        spared = len({floats for _, floats in family}) - 1
         if spared * sum(map(length_of, family[0][0].nodes)) >= MAX_NODES:
             varying = [len(set(column)) > 1 for column in zip(*(floats for _, floats in family), strict=True)]
             shared.update((kernel, _told_constants(kernel, [*compress(floats, varying)])) for kernel, floats in family)
     return plan.with_steps(shared.get(step, step) for step in plan.steps)
+
+
+def _alike(plan: Plan, trait: Callable[[Kernel], Hashable], fewest: int) -> Iterator[Kernel]:
+    """Kernels with buffers like enough others' that differ in a trait. This is quick to tell, and rules out most."""
+    similar: dict[Hashable, list[Kernel]] = defaultdict(list)
+    for step in plan.steps:
+        if isinstance(step, Kernel):
+            similar[tuple(each.src[0].arg.size for each in (*step.loads, *step.body.src))].append(step)
+    for kernels in similar.values():
+        if len(kernels) >= fewest and len(set(map(trait, kernels))) >= fewest:
+            yield from (kernel for kernel in kernels if not varies_by_block(kernel.body))
+
+
+def _floats(kernel: Kernel) -> tuple[UOp, ...]:
+    return tuple(node for node in kernel.nodes if node.op is Ops.CONST and node.dtype.is_float)
 
 
 def _told_constants(kernel: Kernel, constants: Sequence[UOp]) -> Kernel:
