@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from jitgrad.cpu.tasks import FORK_CYCLES, cut, tile_count
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import TRUE, upper
 from jitgrad.ir.opcodes import ELEMENTWISE
@@ -26,11 +25,13 @@ from jitgrad.schedule.contraction import (
     main_load,
     may_be_short,
     move_cost,
+    reduction_in_blocks,
+    transposed_against,
+    writing_axis,
 )
 from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.legality import MAX_RUN
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
-from jitgrad.schedule.matrices import narrowed
 from jitgrad.schedule.plan import Kernel, varies_by_block
 from jitgrad.schedule.ranges import (
     distance,
@@ -38,11 +39,13 @@ from jitgrad.schedule.ranges import (
     fewest_points,
     is_fixed,
     is_open,
+    narrowed,
     new_range,
     nodes_of,
     points,
     stride_of,
 )
+from jitgrad.schedule.tasks import FORK_CYCLES, cut, tile_count
 from jitgrad.tile.contract import narrows_last_panel
 
 FMA_LATENCY = 4
@@ -117,7 +120,8 @@ class ContractPlanner:
         self.left = contraction.other(self.right)
         self.source = narrowed(self.right)
         """The right operand as memory holds it: 16-bit floats are widened in registers, a vector at a time."""
-        self.reduction = self._reduction_blocks()
+        self.reduction = reduction_in_blocks(contraction.reduced_as_in(self.left), MAX_RUN, self.lanes)
+        """The reduced axes, outermost first, with their blocks. A block is one run of sums."""
         self.depth = math.prod(self.reduction.values())
         self.in_parts = any(upper(extent_of(axis)) > block for axis, block in self.reduction.items())
 
@@ -144,20 +148,6 @@ class ContractPlanner:
 
     def _distance_in_output(self, axis: UOp) -> tuple[int, int]:
         return distance(self.output, axis), axis.arg
-
-    def _reduction_blocks(self) -> dict[UOp, int]:
-        """The reduced axes, outermost first, with their blocks. A block is one run of sums."""
-        source = main_load(self.left)
-        axes = sorted(self.contraction.reduced, key=lambda a: (points([a]) >= 8, -distance(source, a) if source else 0))
-        blocks, room = {}, MAX_RUN
-        for axis in reversed(axes):
-            longest = max(upper(extent_of(axis)), 1)
-            parts = -(-longest // room)
-            blocks[axis] = -(-longest // parts) if parts < 2**16 else room
-            if parts > 1 and room >= 4 * self.lanes:
-                blocks[axis] = min(room, -(-blocks[axis] // self.lanes) * self.lanes)
-            room = room // blocks[axis] if parts == 1 else 1
-        return {axis: blocks[axis] for axis in axes}
 
     # What is staged.
 
@@ -220,8 +210,8 @@ class ContractPlanner:
         elif narrowed(operand) is not operand and (operand in self.constant or self._is_larger(operand)):
             place = Place.BLOCK  # widening at each broadcast is slow, and a whole copy of weights is twice their size
         source = main_load(operand)
-        across = contiguous_axis(source)
-        turned = source and across and distance(source, axis) > 4 and points([across]) >= 4 and not across.src[0].ranges
+        across = transposed_against(operand, axis)
+        turned = source and across and distance(source, axis) > 4 and not across.src[0].ranges
         return Stage(operand, place, axis, width, across if turned else None)
 
     def _is_larger(self, operand: UOp) -> bool:
@@ -237,8 +227,7 @@ class ContractPlanner:
                 along = max(self.left.ranges, key=lambda axis: (axis is source, points([axis]), axis.arg))
             yield self._stage(self.left, along, None, tiles)
         if self._keeps_sums():
-            along = contiguous_axis(self.output) or columns
-            along = along if points([along]) >= 4 else columns
+            along = writing_axis(self.output, columns)
             yield Stage(self.contraction.fold, Place.BLOCK, along, None, None if along is columns else columns)
 
     # The tasks.

@@ -6,6 +6,7 @@ from jitgrad.cpu.blocks import ALIGNMENT
 from jitgrad.cpu.heuristics import propose_schedule
 from jitgrad.cpu.launch import load_program
 from jitgrad.cpu.memory import Buffer, download, upload
+from jitgrad.cpu.moves import moves_from
 from jitgrad.cpu.targets import host_target
 from jitgrad.cpu.timing import lap_kernel, seconds
 from jitgrad.ir.target import Target
@@ -23,7 +24,7 @@ DEVICE = Device(
     propose_schedule=propose_schedule,
     groups_kernels=True,
     uses_winograd=True,
-    moves=None,
+    moves=moves_from,
     target=host_target,
     runs=_runs,
     compile=Compilation,

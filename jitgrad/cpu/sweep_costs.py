@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
-from jitgrad.cpu.tasks import FORK_CYCLES, tile_count
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import upper
 from jitgrad.ir.opcodes import ELEMENTWISE
@@ -14,6 +13,7 @@ from jitgrad.schedule.axes import Axes
 from jitgrad.schedule.contraction import contiguous_axis
 from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.ranges import distance, is_tiny, points, stride_of
+from jitgrad.schedule.tasks import FORK_CYCLES, tile_count
 
 TRANSPOSE_COST = 8
 """For each vector: the load, and a shuffle for each bit of the lane number, at one a cycle."""

@@ -7,17 +7,27 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from jitgrad.cpu.sweep_costs import ACCESSES, SweepCosts
-from jitgrad.cpu.tasks import FORK_CYCLES, cut, tasks_wanted, tile_count
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import index_of, upper
 from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import toposort
-from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.axes import Axes, never_meeting
 from jitgrad.schedule.contraction import contiguous_axis, main_load, streamed_matrix
 from jitgrad.schedule.cost import HEAVY, OP_COSTS
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
-from jitgrad.schedule.ranges import estimate, extent_of, is_open, is_tiny, kept_extent, points, stride_of
+from jitgrad.schedule.ranges import (
+    estimate,
+    extent_of,
+    is_open,
+    is_tiny,
+    kept_extent,
+    longest,
+    points,
+    power_above,
+    stride_of,
+)
+from jitgrad.schedule.tasks import FORK_CYCLES, cut, tasks_wanted, tile_count
 from jitgrad.tile.builder import CACHE_LINE
 from jitgrad.tile.picking import picked_rows
 from jitgrad.tile.sweeps import RUN_LENGTH, stored_in_passing
@@ -43,10 +53,6 @@ def _weight(roots: Iterable[UOp]) -> int:
     return sum(OP_COSTS.get(node.op, node.op is Ops.LOAD) for node in _elementwise_under(roots) if node.ranges)
 
 
-def _power_of_two_from(count: int) -> int:
-    return 1 << max(count - 1, 1).bit_length()
-
-
 class SweepPlanner:
     def __init__(self, axes: Axes, target: Target, may_pack: bool) -> None:
         self.axes, self.kernel, self.target = axes, axes.kernel, target
@@ -68,18 +74,12 @@ class SweepPlanner:
         scalar, nests = self.costs.total(None, {}), set(self.scopes.values())
         helpful = sorted((axis for axis in costs if costs[axis] < scalar), key=lambda axis: costs[axis])
 
-        def together(axes: Iterable[UOp]) -> list[UOp]:
-            chosen: list[UOp] = []
-            for axis in axes:
-                if not any(axis in nest and other in nest for nest in nests for other in chosen):
-                    chosen.append(axis)
-            return chosen
-
         def total(axes: list[UOp]) -> float:
             return scalar - sum(scalar - costs[axis] for axis in axes)
 
         # An axis of the rows helps every sweep a little, and shuts out those that would each help one a lot.
-        best, within = together(helpful), together(axis for axis in helpful if axis not in self.axes.rows)
+        best = never_meeting(helpful, nests)
+        within = never_meeting((axis for axis in helpful if axis not in self.axes.rows), nests)
         return within if 2 * total(within) < total(best) else best
 
     # The rows of the register tile.
@@ -90,7 +90,7 @@ class SweepPlanner:
         for access in sorted(accesses, key=lambda access: -points(self.scopes[access])):
             for axis in self.vectors:
                 if (partner := self.costs.turned_with(access, axis)) and partner in self.free:
-                    return {partner: min(self.costs.lanes, 16, _power_of_two_from(points([partner])))}
+                    return {partner: min(self.costs.lanes, 16, power_above(points([partner])))}
         return {}
 
     def _tile_rows(self) -> dict[UOp, int]:
@@ -218,7 +218,7 @@ class SweepPlanner:
         return {a: count for a, count in counts.items() if is_open(a) or count < tile_count(a, parallel[a])}
 
     def schedule(self) -> Schedule:
-        lanes = {axis: min(self.costs.lanes, _power_of_two_from(upper(extent_of(axis)))) for axis in self.vectors}
+        lanes = {axis: min(self.costs.lanes, max(power_above(longest(axis)), 2)) for axis in self.vectors}
         rows = self.rows | {axis: self._vectors_per_tile(axis) for axis in self.vectors}
         sizes = {axis: rows.get(axis, 1) * lanes.get(axis, 1) for axis in self.order}
         counts = self._tiles_per_task(sizes)

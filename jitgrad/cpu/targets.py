@@ -50,7 +50,6 @@ _NEON = Target(
     cores=4,
 )
 TARGETS = {target.name: target for target in (_AVX2, _AVX512, _NEON)}
-_HOST_NAMES = ("cpu", "host")
 
 
 @cache
@@ -75,17 +74,3 @@ def host_target() -> Target:
         l2_bytes=cache_bytes(2) or family.l2_bytes,
         cores=usable_cores(),
     )
-
-
-def target_named(name: str) -> Target:
-    if name in _HOST_NAMES:
-        return host_target()
-    if name not in TARGETS:
-        raise ValueError(f"unknown target {name!r}; the CPU targets are {', '.join([*_HOST_NAMES, *TARGETS])}")
-    return TARGETS[name]
-
-
-def on_host(target: Target) -> Target:
-    """`target`'s sizes with this machine's instructions: its schedules, in code that runs here."""
-    host = host_target()
-    return replace(target, triple=host.triple, cpu=host.cpu, features=host.features)

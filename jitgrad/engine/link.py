@@ -8,7 +8,6 @@ from functools import cache, partial
 from typing import Any
 
 from jitgrad.cpu.groups import Member, Rounds, Source, launch_group
-from jitgrad.cpu.tasks import FORK_CYCLES
 from jitgrad.engine.blueprint import Blueprint, Call, Check, Group, HostCall, Repeat, Routine, Step
 from jitgrad.engine.devices import device_named
 from jitgrad.engine.transfers import host_function
@@ -20,6 +19,7 @@ from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require
 from jitgrad.schedule.arena import Arena
 from jitgrad.schedule.plan import BLOCK
 from jitgrad.schedule.ranges import estimate
+from jitgrad.schedule.tasks import FORK_CYCLES
 
 UNKNOWN_WORK = 10**9
 """For a kernel whose buffers do not tell how long it takes."""

@@ -26,8 +26,8 @@ from jitgrad.runtime.program import Jump, Launch, Operand, Program, Require
 from jitgrad.runtime.recording import phase, users_line
 from jitgrad.schedule.census import census, kernels_of, working_steps
 from jitgrad.schedule.loops import Kind
+from jitgrad.schedule.naming import kernel_name, loop_counts
 from jitgrad.schedule.plan import Group, HostCall, Kernel, Plan, Step
-from jitgrad.tile.lower import kernel_name, loop_counts
 
 _COLOURS = {Kind.THREAD: 34, Kind.SERIAL: 37, Kind.REDUCE: 31, Kind.UPCAST: 33, Kind.VECTOR: 32}
 """ANSI blue, white, red, yellow and green."""

@@ -11,8 +11,8 @@ from jitgrad.ir import UOp
 from jitgrad.ir.printer import format_kernel
 from jitgrad.schedule.census import kernels_of
 from jitgrad.schedule.loops import Schedule
+from jitgrad.schedule.naming import kernel_name
 from jitgrad.schedule.plan import Check, Group, HostCall, Plan, Repeat, Sealed, Step
-from jitgrad.tile.lower import kernel_name
 
 _GROUPED = "so that what one kernel passes to the next stays in a core's cache"
 

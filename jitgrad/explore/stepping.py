@@ -24,9 +24,9 @@ from jitgrad.ir.interpreter.tiles import step_tiles
 from jitgrad.ir.printer import format_graph, format_payload, format_type, operation_name, value_names
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.ir.uop import Origin
+from jitgrad.schedule.naming import kernel_name
 from jitgrad.schedule.plan import BLOCK, Check, Group, Handwritten, Kernel, Plan, Repeat
 from jitgrad.tensor.transforms.jit import drafted
-from jitgrad.tile.lower import kernel_name
 
 _SILENT = (Ops.CONST, Ops.SINK)
 _SHOWN_ELEMENTS = 32  # a larger array shows only its corners

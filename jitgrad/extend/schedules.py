@@ -17,16 +17,15 @@ from jitgrad.ir.verify import verify_tiles
 from jitgrad.ops.arguments import require_function
 from jitgrad.rewrite import Pass
 from jitgrad.schedule.axes import Axes
-from jitgrad.schedule.contraction import contiguous_axis, main_load
-from jitgrad.schedule.legality import MAX_RUN, check_schedule, longest, reduction_blocks, tile_size
+from jitgrad.schedule.contraction import transposed_against
+from jitgrad.schedule.legality import MAX_RUN, check_schedule, reduction_blocks, tile_size
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule
 from jitgrad.schedule.plan import Kernel, Plan
-from jitgrad.schedule.ranges import points
+from jitgrad.schedule.ranges import longest, points
 from jitgrad.settings import Options
 
 PRIORITY = 250
 """After the heuristics and the search have chosen, and before what a schedule stages ahead gets its kernels."""
-_SHORTEST_TRANSPOSE = 4  # along a shorter axis, gathering single elements costs no more
 _SUGGESTIONS = 6
 
 Edit = Callable[[LoopNest], object]
@@ -149,10 +148,8 @@ class _Nested:
         for value, (place, along) in self.edits.reads.items():
             usual = (*vectors, *reversed(found.axes(Kind.SERIAL, Kind.REDUCE)))
             along = along or next(filter(value.ranges.__contains__, usual), None)
-            source = contiguous_axis(main_load(value))
-            across = source if source and source is not along and points([source]) >= _SHORTEST_TRANSPOSE else None
             width = tile_size(found, along) if self.contract and along and along in vectors else None
-            layout = () if place is Place.ROW else (along, width, across)
+            layout = () if place is Place.ROW else (along, width, transposed_against(value, along))
             found = found.cache_read(value, place, *layout)
         if self.contract and (self.edits.sums or reduction_blocks(self.axes, found) > 1):
             along = next(filter(None, self.edits.sums), vectors[0])

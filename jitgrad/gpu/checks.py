@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 
 from jitgrad.gpu.driver import Driver, on_card
 from jitgrad.gpu.library import builtin_kernel
+from jitgrad.ir.target import Target
+from jitgrad.llvm.frames import wait_for_earlier_kernels
 from jitgrad.runtime.lifetime import immortal
 from jitgrad.runtime.program import Launch, Operand, Require
 
 _SYMBOL = "require"
-WAIT = 'call void asm sideeffect "griddepcontrol.wait; griddepcontrol.launch_dependents;", "~{memory}"()'
 _TEXT = """
 define ptx_kernel void @{symbol}(
     ptr addrspace(1) %earlier, ptr addrspace(1) %flag, ptr addrspace(1) %guard, ptr addrspace(1) %report, i64 %number
@@ -62,14 +63,14 @@ _checkers: list[_Checker] = []
 """One, once any program has a check."""
 
 
-def kernel_text(capability: int) -> str:
-    return _TEXT.format(symbol=_SYMBOL, wait=WAIT * (capability >= 90))
+def kernel_text(target: Target) -> str:
+    return _TEXT.format(symbol=_SYMBOL, wait="\n".join(wait_for_earlier_kernels(target)))
 
 
 @on_card
 def launch_check(card: Driver, step: Require, guard: Operand) -> Launch:
     if not _checkers:
-        kernel = builtin_kernel(kernel_text(card.target.capability), _SYMBOL)
+        kernel = builtin_kernel(kernel_text(card.target), _SYMBOL)
         report = card.pycuda.pagelocked_zeros(1, np.int64, mem_flags=card.pycuda.host_alloc_flags.DEVICEMAP)
         _checkers.append(immortal(_Checker(kernel, report)))
     (checker,) = _checkers

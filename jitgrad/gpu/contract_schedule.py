@@ -16,18 +16,9 @@ from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import WARP
 from jitgrad.schedule.contraction import Contraction, main_load
 from jitgrad.schedule.loops import Dots, Kind, Loop, Pipeline, Place, Schedule, Stage
-from jitgrad.schedule.matrices import (
-    AMPERE,
-    Matrices,
-    copies_for,
-    lies_along,
-    map_axes,
-    narrowed,
-    run_length,
-    units_for,
-)
+from jitgrad.schedule.matrices import Matrices, copies_for, lies_along, map_axes, run_length, units_for
 from jitgrad.schedule.plan import Kernel
-from jitgrad.schedule.ranges import distance, estimate, extent_of, nodes_of, points, stride_of
+from jitgrad.schedule.ranges import distance, estimate, extent_of, narrowed, nodes_of, points, stride_of
 from jitgrad.tile.dots import DOTS
 from jitgrad.tile.feeds import SHORTEST_COPY
 from jitgrad.tile.pipelined import longest_run, outgoing_length, total_type
@@ -190,7 +181,7 @@ class PipelinePlanner:
         own, value = (found.rows, found.columns)[side], found.operands[side]
         value = narrowed(value) if on_cores else value
         along, itemsize = lies_along(value, found.depth, own), value.dtype.itemsize
-        aligned, copies = run_length(value, along, LINE_BYTES) * itemsize, self.target.capability >= AMPERE
+        aligned, copies = run_length(value, along, LINE_BYTES) * itemsize, self.target.is_ampere_or_later
         direct = value.op is Ops.LOAD and aligned >= SHORTEST_COPY and copies
         awkward = narrowed(value).op is not Ops.LOAD or (aligned < CHUNK_BYTES and on_cores)
         least_reuse = (

@@ -93,7 +93,7 @@ class Graph:
         state, last, length = pointer(ctypes.c_int()), pointer(ctypes.POINTER(c_void_p)()), pointer(c_size_t())
         card.check(card.library.cuStreamGetCaptureInfo_v2(handle, state, None, None, last, length))
         node = c_void_p(last[0][0])
-        if card.target.capability >= 90 and card.version >= _PROGRAMMATIC_DRIVER:
+        if card.target.is_hopper_or_later and card.version >= _PROGRAMMATIC_DRIVER:
             edge = (pointer(node), _PROGRAMMATIC_EDGE, c_size_t(1))
             card.check(card.library.cuStreamUpdateCaptureDependencies_v2(handle, *edge, _SET_DEPENDENCIES))
         return node

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from jitgrad.gpu.contract_schedule import PipelinePlanner
 from jitgrad.ir import UOp
-from jitgrad.ir.target import Target
 from jitgrad.schedule.axes import Axes
-from jitgrad.schedule.legality import longest, objection, tile_rows, tile_size
+from jitgrad.schedule.legality import tile_rows, tile_size
 from jitgrad.schedule.loops import Kind, Schedule
-from jitgrad.schedule.plan import Kernel
+from jitgrad.schedule.ranges import longest
+from jitgrad.schedule.space import Space
 
 Moves = Iterator[tuple[str, Schedule]]
 
@@ -21,13 +21,14 @@ MOST_ROWS = 16
 """A thread that holds more vectors of each value than this spills its registers."""
 
 
-def moves_from(kernel: Kernel, schedule: Schedule, target: Target, constants: frozenset[UOp]) -> Moves:
+def moves_from(space: Space, schedule: Schedule) -> dict[str, Schedule]:
     """All are legal. Attention keeps the schedule that it has."""
-    axes = Axes(kernel)
+    moves: Moves = iter(())
     if schedule.pipeline is None:
-        yield from (move for move in _sweep_moves(axes, schedule) if objection(axes, move[1], target) is None)
-    elif axes.contraction:
-        yield from _tilings(PipelinePlanner(kernel, axes.contraction, target, constants, may_pack=True))
+        moves = (move for move in _sweep_moves(space.axes, schedule) if space.is_legal(move[1]))
+    elif found := space.axes.contraction:
+        moves = _tilings(PipelinePlanner(space.kernel, found, space.target, space.task.constants, may_pack=True))
+    return {name: changed for name, changed in moves if changed != schedule}
 
 
 def _sweep_moves(axes: Axes, schedule: Schedule) -> Moves:

@@ -13,12 +13,12 @@ from functools import cached_property
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import coefficient_of, index_of, terms_of, upper
 from jitgrad.ir.target import Target
-from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.axes import Axes, never_meeting
 from jitgrad.schedule.contraction import contiguous_axis
 from jitgrad.schedule.cost import HEAVY, OP_COSTS
 from jitgrad.schedule.loops import Kind, Loop, Schedule
 from jitgrad.schedule.plan import Kernel
-from jitgrad.schedule.ranges import distance, extent_of, is_tiny, nodes_of, points
+from jitgrad.schedule.ranges import distance, extent_of, is_tiny, nodes_of, points, power_above
 
 SECTOR_BYTES = 32
 """The least that memory moves."""
@@ -50,13 +50,9 @@ MAX_WASTE = 1.13
 """A tile that overhangs its axis by more than an eighth is worth halving."""
 
 
-def _power_above(count: float) -> int:
-    return 1 << (max(math.ceil(count), 1) - 1).bit_length()
-
-
 def _fitting(length: int, most: int, least: int = 1) -> int:
     """The greatest power of two up to `most` that leaves little of its last tile idle, but no fewer than `least`."""
-    count = min(_power_above(length), 1 << max(most, 1).bit_length() - 1)
+    count = min(power_above(length), 1 << max(most, 1).bit_length() - 1)
     while count > least and -(-length // count) * count > MAX_WASTE * length:
         count //= 2
     return count
@@ -66,8 +62,7 @@ class SweepPlanner:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target, self.axes = kernel, target, Axes(kernel)
         self.order = self.axes.in_memory_order
-        accesses = (*kernel.loads, *kernel.body.src)
-        self.traffic = {each: points(_axes_of(each)) * each.src[0].dtype.itemsize for each in accesses}
+        self.traffic = {each: points(_axes_of(each)) * each.src[0].dtype.itemsize for each in kernel.accesses}
         """The bytes that each access moves, if the caches catch its repeats."""
         self.hottest = max(sorted(self.axes.nests, key=lambda nest: sorted(axis.arg for axis in nest)), key=points)
         self.free = [axis for axis in self.order if axis not in self.axes.in_order and axis not in self.axes.deciding]
@@ -159,9 +154,9 @@ class SweepPlanner:
     def _aligned_lanes(self, axis: UOp, skipped: Collection[UOp] = ()) -> int:
         """The widest vectors along an axis that each of its heavy accesses can move with one instruction."""
         accesses = [access for access in self._heavy(axis) if access not in skipped]
-        lanes = min(_power_above(points([axis])), 8 if accesses else 1)
+        lanes = min(power_above(points([axis])), 8 if accesses else 1)
         for access in accesses:
-            index, mask = index_of(access.src[1]), access.src[2 if access.op is Ops.LOAD else 3]
+            index, mask = index_of(access.src[1]), access.mask
             if not coefficient_of(index, axis) == distance(access, axis) == 1 or axis in mask.ranges:
                 return 1
             widest = 1 if access.arg and access.arg.atomic else self.target.vector_bytes // access.src[0].dtype.itemsize
@@ -176,11 +171,7 @@ class SweepPlanner:
     def _inner_axes(self, first: UOp | None = None) -> list[UOp]:
         """Axes within a row that never meet, so that one group can run along each: `first`, and then the longest."""
         inner = sorted((a for a in self.free if a not in self.axes.rows), key=lambda a: (a is not first, -points([a])))
-        chosen: list[UOp] = []
-        for axis in inner:
-            if not any(axis in nest and other in nest for nest in self.axes.nests for other in chosen):
-                chosen.append(axis)
-        return chosen
+        return never_meeting(inner, self.axes.nests)
 
     # Choices.
 
@@ -206,7 +197,7 @@ class SweepPlanner:
             return self._share(inner, group, False)
         revisits = len(self.kernel.folds) > 1 or fast in self.axes.stored
         group = max(
-            _power_above(vectors * lanes / ROW_SHARE), _fitting(vectors, 2 * MIN_SIDE // min(lanes, 2), MIN_SIDE)
+            power_above(vectors * lanes / ROW_SHARE), _fitting(vectors, 2 * MIN_SIDE // min(lanes, 2), MIN_SIDE)
         )
         group = min(group, MAX_BLOCK if revisits or self._spare * BLOCK < 1 else BLOCK)
         while group < min(vectors, BLOCK) and 4 * group * self._spare < 1:
@@ -287,7 +278,7 @@ class SweepPlanner:
         """
         loads = [access for access in self._heavy(fast) if access.op is Ops.LOAD]
         loaded = sum(memory.dtype.itemsize for memory in {load.src[0] for load in loads}) or 4
-        elements = min(_power_above(BYTES_IN_FLIGHT / loaded), MAX_TILE if self._weight <= 4 * HEAVY else 4)
+        elements = min(power_above(BYTES_IN_FLIGHT / loaded), MAX_TILE if self._weight <= 4 * HEAVY else 4)
         axes = self._rows
         if len(axes) > 1 and (self.kernel.folds or len(loads) > 2 * len({load.src[0] for load in loads})):
             self.adjacent, elements = next(axis for axis in axes if axis is not fast), min(elements, REUSE)

@@ -7,10 +7,11 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from jitgrad.gpu.checks import WAIT
 from jitgrad.gpu.driver import Driver, on_card
 from jitgrad.gpu.library import builtin_kernel
 from jitgrad.gpu.memory import synchronize
+from jitgrad.ir.target import Target
+from jitgrad.llvm.frames import wait_for_earlier_kernels
 
 MAX_REPEATS = 16
 """An event is good to a tenth of a microsecond, and nothing interrupts a kernel, so more would tell no more."""
@@ -47,15 +48,15 @@ define ptx_kernel void @lap(ptr addrspace(1) %guard, ptr addrspace(1) %last, ptr
 """
 
 
-def lap_text(capability: int) -> str:
+def lap_text(target: Target) -> str:
     """The clock ticks every 32 ns from Hopper on, and about every microsecond before that."""
-    return _LAP.format(wait=WAIT * (capability >= 90))
+    return _LAP.format(wait="\n".join(wait_for_earlier_kernels(target)))
 
 
 @on_card
 @cache
 def lap_kernel(card: Driver) -> Any:
-    return builtin_kernel(lap_text(card.target.capability), "lap")
+    return builtin_kernel(lap_text(card.target), "lap")
 
 
 @cache

@@ -8,7 +8,7 @@ a loaded index. Index arithmetic is exact, as no address comes near 64 bits.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -288,6 +288,15 @@ def _remainder(dividend: Index, divisor: Index) -> Index:
     if inner is not None and inner.op is Ops.IMOD and _split_multiples(index_of(inner.src[1]), divisor)[1] == 0:
         return index_of(inner.src[0]) % divisor
     return index_of(UOp(Ops.IMOD, dtypes.int64, (node_of(dividend), node_of(divisor))))
+
+
+def digits_of(number: Index, extents: Sequence[Index]) -> list[Index]:
+    """The row-major indices of the element with this number, which must lie below the product of the extents."""
+    digits: list[Index] = []
+    for extent in reversed(extents[1:]):
+        number, digit = divide(number, extent)
+        digits.insert(0, digit)
+    return [number, *digits] if extents else []
 
 
 def ceil_div(dividend: Index, divisor: int) -> Index:

@@ -53,3 +53,13 @@ class Target:
     def is_gpu(self) -> bool:
         """Whether its threads run in warps."""
         return self.warp_size > 1
+
+    @property
+    def is_ampere_or_later(self) -> bool:
+        """Whether it has asynchronous copies, and bfloat16 in its conversions and on its tensor cores."""
+        return self.capability >= 80
+
+    @property
+    def is_hopper_or_later(self) -> bool:
+        """Whether it has clusters of blocks, and kernels that start while the one before them ends."""
+        return self.capability >= 90

@@ -8,7 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from jitgrad.ir import Ops, UOp, instructions
-from jitgrad.ir.affine import TRUE, divide, index_of, lower, maximum, minimum, node_of, ranges_of, rebuild, within
+from jitgrad.ir.affine import (
+    TRUE,
+    digits_of,
+    index_of,
+    lower,
+    maximum,
+    minimum,
+    node_of,
+    ranges_of,
+    rebuild,
+    within,
+)
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.target import Target
 from jitgrad.kernel.statements import (
@@ -110,10 +121,7 @@ class Block(ABC):
         size = math.prod(extents(array))
 
         def fetch(turn: Index, _: State) -> State:
-            rest, digits = minimum(turn * builder.threads + builder.thread, count - 1), list[Index]()
-            for extent in reversed(statement.shape):
-                rest, digit = divide(rest, extent)
-                digits.insert(0, digit)
+            digits = digits_of(minimum(turn * builder.threads + builder.thread, count - 1), statement.shape)
             place = flat(array, self.index(statement.place, bindings(statement.shape, digits)))
             inside = minimum(maximum(place, 0), size - 1)
             builder.prefetch(self.memories[array], index_of(self.computed(node_of(inside))))

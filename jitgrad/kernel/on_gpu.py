@@ -33,16 +33,12 @@ from jitgrad.kernel.statements import (
     read,
     reads_in,
 )
-from jitgrad.schedule.matrices import AMPERE
 from jitgrad.tile.accumulate import combine
 from jitgrad.tile.builder import Builder, State, expand, positions, reduce, select
 from jitgrad.tile.dots import Dot
 from jitgrad.tile.feeds import SHORTEST_COPY
 from jitgrad.tile.sheets import Sheet
 from jitgrad.tile.threads import Exchanges, across
-
-HOPPER = 90
-"""The capability that brought clusters."""
 
 
 def _vector_start(index: Index, lanes: int) -> Index | None:
@@ -143,7 +139,7 @@ class GpuBlock(Block):
         given = bindings(shape, share.index)
         index, wanted = self.index(statement.place, given), self.resolve(statement.mask, given)
         mask = all_of((wanted, share.owns, _inside(share.index, shape), _inside(index, extents(array))))
-        queues = statement.queued and self.target.capability >= AMPERE
+        queues = statement.queued and self.target.is_ampere_or_later
         if not (queues and mask is TRUE and self._copies(statement, share, flat(array, index))):
             builder.store(self.memories[array], flat(array, index), self._part(statement.value, shape, share), mask)
         if queues:
@@ -167,7 +163,7 @@ class GpuBlock(Block):
         return True
 
     def wait(self, statement: Wait) -> None:
-        if self.target.capability >= AMPERE:
+        if self.target.is_ampere_or_later:
             self.builder.order(self.builder.issue(Await(queue=Queue.COPIES, pending=statement.pending)))
 
     def barrier(self, statement: Barrier) -> None:
@@ -180,7 +176,7 @@ class GpuBlock(Block):
 
     @property
     def _has_cluster(self) -> bool:
-        return self.source.cluster > 1 and self.target.capability >= HOPPER
+        return self.source.cluster > 1 and self.target.is_hopper_or_later
 
     def fence(self, statement: Fence) -> None:
         super().fence(Fence("block") if statement.scope == "cluster" and not self._has_cluster else statement)

@@ -13,7 +13,7 @@ import numpy as np
 from jitgrad.engine.devices import CPU
 from jitgrad.errors import ScheduleError
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import divide, index_of
+from jitgrad.ir.affine import digits_of, index_of
 from jitgrad.ir.blocks import limit_faults
 from jitgrad.ir.interpreter import run_tiles
 from jitgrad.ir.interpreter.numbers import from_storage, to_storage
@@ -21,7 +21,7 @@ from jitgrad.ir.payloads import Index, Memory, TileProgram
 from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.kernel.on_cpu import CpuBlock
-from jitgrad.kernel.on_gpu import HOPPER, GpuBlock
+from jitgrad.kernel.on_gpu import GpuBlock
 from jitgrad.kernel.statements import Barrier, Source, Statement, extents
 from jitgrad.tile.builder import Builder
 from jitgrad.tile.lower import maps_of, task_below
@@ -58,7 +58,7 @@ class Program(TileProgram):
 @lru_cache(maxsize=64)
 def _lowered(name: str, source: Source, memories: tuple[UOp, ...], target: Target) -> TileKernel:
     """Where the hardware has no clusters, one task runs a cluster's blocks in turn, from barrier to barrier."""
-    together = 1 if target.is_gpu and target.capability >= HOPPER else source.cluster
+    together = 1 if target.is_hopper_or_later else source.cluster
     tasks, threads = math.prod(source.grid) // together, source.threads if target.is_gpu else 1
     task = task_below(tasks)
     builder, kind = Builder(task, threads), GpuBlock if target.is_gpu else CpuBlock
@@ -80,10 +80,7 @@ def _lowered(name: str, source: Source, memories: tuple[UOp, ...], target: Targe
 
 def _ids(source: Source, number: Index, target: Target) -> list[Index]:
     """Row-major, but a GPU's blocks go through the last two axes in bands, so that its cache holds what they share."""
-    ids: list[Index] = []
-    for count in reversed(source.grid):
-        number, digit = divide(number, count)
-        ids.insert(0, digit)
+    ids = digits_of(number, source.grid)
     if target.is_gpu and len(ids) > 1 and source.cluster == 1:
         ids[-2:] = in_bands(ids[-2] * source.grid[-1] + ids[-1], *source.grid[-2:])
     return ids

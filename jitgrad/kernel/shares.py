@@ -29,6 +29,7 @@ from jitgrad.kernel.statements import (
 from jitgrad.schedule.legality import MAX_TILE_ROWS
 from jitgrad.schedule.loops import Dots
 from jitgrad.schedule.matrices import units_for
+from jitgrad.schedule.ranges import power_above
 from jitgrad.tile.builder import Builder, positions, shape_of
 from jitgrad.tile.dots import DOTS, Dot
 from jitgrad.tile.threads import Team
@@ -70,18 +71,14 @@ class Share:
         return shape_of(*self.index)
 
 
-def _power_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 def even_share(builder: Builder, shape: Extents, lanes: int = LANES) -> Share:
     """Neighbouring threads take neighbouring vectors. A row stays within a warp, if there are rows enough."""
     size, threads, stride, sides = math.prod(shape), builder.threads, 1, list[Side]()
-    lanes = math.gcd(*shape[-1:], lanes, _power_above(max(size // threads, 1)))
+    lanes = math.gcd(*shape[-1:], lanes, power_above(max(size // threads, 1)))
     for place, extent in enumerate(reversed(shape), 1):
         vectors, most = extent // lanes, threads // stride
-        most = min(most, max(WARP, threads // _power_above(size // extent))) if place == 1 else most
-        team = Team(min(most, _power_above(vectors)), stride)
+        most = min(most, max(WARP, threads // power_above(size // extent))) if place == 1 else most
+        team = Team(min(most, power_above(vectors)), stride)
         tile = Tile(-(-vectors // team.count), lanes, place, team, builder.thread)
         sides.insert(0, Side(tile.offsets, tuple(tile.places), team))
         stride, lanes = stride * team.count, 1
@@ -99,7 +96,7 @@ def _arrangements(
         across, rows = threads // down, height // down
         if dots is Dots.THREAD:
             whole = depth % 4 == 0 and depth % min(depth, DOT_DEPTH) == 0 and width % (4 * across) == 0
-            fits = whole and rows == _power_above(rows) > 1
+            fits = whole and rows == power_above(rows) > 1
         elif dots is Dots.WARP:
             fits = depth % DOT_DEPTH == 0 and down >= 8 and across >= 4 and rows % 2 == width % (4 * across) == 0
         else:

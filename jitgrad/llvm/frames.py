@@ -6,15 +6,11 @@ from dataclasses import dataclass
 
 from jitgrad.ir import Ops
 from jitgrad.ir.blocks import shared_layout
+from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.llvm.accesses import SPARE, ZEROS, ZEROS_BYTES
 from jitgrad.llvm.values import Scopes, Value
 
-_EARLY_LAUNCH_CAPABILITY = 90
-_WAIT_FOR_EARLIER_KERNELS = [
-    '  call void asm sideeffect "griddepcontrol.wait;", "~{memory}"()',
-    '  call void asm sideeffect "griddepcontrol.launch_dependents;", "~{memory}"()',
-]
 _LEAVE_IF_FAILED = [
     "  %unguarded = icmp eq ptr addrspace(1) %guard, null",
     "  br i1 %unguarded, label %begin, label %check",
@@ -74,5 +70,11 @@ def gpu_frame(kernel: TileKernel, symbol: str, scopes: Scopes) -> Frame:
     sizes = f'"nvvm.reqntid"="{kernel.threads}"' + f' "nvvm.cluster_dim"="{kernel.cluster},1,1"' * (kernel.cluster > 1)
     sizes += f' "nvvm.minctasm"="{kernel.resident}"' * (kernel.resident > 1)
     head += [f"define ptx_kernel void @{symbol}({', '.join(parameters)}) nounwind {sizes} {{"]
-    head += _WAIT_FOR_EARLIER_KERNELS * (scopes.target.capability >= _EARLY_LAUNCH_CAPABILITY)
+    head += wait_for_earlier_kernels(scopes.target)
     return Frame(head + _LEAVE_IF_FAILED, shared_bytes)
+
+
+def wait_for_earlier_kernels(target: Target) -> list[str]:
+    """The first lines of every kernel on a card that starts kernels early."""
+    steps = ("wait", "launch_dependents") if target.is_hopper_or_later else ()
+    return [f'  call void asm sideeffect "griddepcontrol.{step};", "~{{memory}}"()' for step in steps]

@@ -151,10 +151,6 @@ def _part(code: Code, dtype: DType, row: str, lanes: int, first: int, count: int
     return code.shuffle(dtype, lanes, row, "poison", range(first, first + count))
 
 
-def _memory_of(access: UOp) -> UOp:
-    return access.src[0].src[0] if access.src[0].op is Ops.AFTER else access.src[0]
-
-
 class _Access:
     """A LOAD or STORE of `dtype`, as a first address or a vector of indices, an offset and a mask for each row."""
 
@@ -178,7 +174,7 @@ class _Access:
 
     def _piece(self, pointer: str, step: int | str, width: int, flag: str) -> _Piece:
         address = self.scopes.once(f"getelementptr {type_of(self.dtype)}, ptr {pointer}, i64 {step}", self.depth)
-        return _Piece(self.code, self.dtype, width, _memory_of(self.node).arg.space, address, flag)
+        return _Piece(self.code, self.dtype, width, self.node.memory.arg.space, address, flag)
 
     def pieces(self, start: str, offset: int, flags: str) -> Iterator[_Piece]:
         """Those of one row."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +14,7 @@ from jitgrad.runtime.program import Launch, Program
 from jitgrad.runtime.storage import Storage
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.plan import Kernel
+from jitgrad.schedule.space import Space
 
 
 class Compilation(Protocol):
@@ -52,8 +53,8 @@ class Device:
     """Whether a chain of kernels gains by running block by block in one core's cache."""
     uses_winograd: bool
     """Whether a convolution gains by trading multiplications for traffic."""
-    moves: Callable[[Kernel, Schedule, Target, frozenset[UOp]], Iterable[tuple[str, Schedule]]] | None
-    """A schedule's legal neighbours, if the search's own moves do not suit the device."""
+    moves: Callable[[Space, Schedule], dict[str, Schedule]]
+    """For a search: a schedule's legal neighbours, each under a name that says what changed."""
 
     # Compiling and running, on the hardware that is here.
     target: Callable[[], Target]

@@ -13,11 +13,21 @@ from dataclasses import dataclass, replace
 from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.affine import all_of, index_of, node_of, substitute, upper
 from jitgrad.ir.payloads import Index, Write
-from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.plan import Kernel, Plan
-from jitgrad.schedule.ranges import dense_offset, estimate, extent_of, fold, load, new_range, points, store, stride_of
+from jitgrad.schedule.ranges import (
+    dense_offset,
+    estimate,
+    fold,
+    load,
+    new_range,
+    point_count,
+    points,
+    store,
+    store_zeros,
+    stride_of,
+)
 
 MAX_IN_TURN = 16
 """So few updates in order, each a round trip to memory, are done sooner than the kernels here are launched."""
@@ -32,7 +42,7 @@ _REASON = "threads share a scatter"
 def scatter_atomically(kernel: Kernel, plan: Plan, target: Target) -> Iterator[Kernel]:
     (written,) = kernel.body.src
     axes, count = written.bound_ranges, written.arg.ordered
-    in_turn = upper(element_count(tuple(map(extent_of, axes[:count]))))
+    in_turn = upper(point_count(axes[:count]))
     plenty = in_turn <= UPDATES_PER_SLOT and 2 * points(axes[count:]) >= target.cores * target.threads_per_core
     if in_turn <= MAX_IN_TURN or plenty:
         yield kernel
@@ -64,7 +74,7 @@ class _Scatter:
 
     @property
     def updates(self) -> Index:
-        return element_count(tuple(map(extent_of, self.axes)))
+        return point_count(self.axes)
 
     def _write(self, memory: UOp, index: Index, value: UOp, how: Write, *masks: UOp) -> UOp:
         return store(memory, index, value, self.axes, all_of((self.mask, *masks)), how)
@@ -84,7 +94,7 @@ class _Scatter:
             [store(winners, index, UOp.const(dtype, 0), axes, self.mask)],
             [store(winners, index, position, axes, self.mask, Write(atomic=Ops.MAX))],
         ]
-        last, width = load(winners, index, self.mask), element_count(tuple(map(extent_of, across)))
+        last, width = load(winners, index, self.mask), point_count(across)
         return kernels, index_of(last.cast(dtypes.int64)) * width + dense_offset(across), last.eq(position)
 
     def overwrite(self) -> Iterator[Stores]:
@@ -115,21 +125,17 @@ class _Scatter:
 
     def _gather(self, slots: Index, slot: Index, read: Index) -> Generator[Stores, None, UOp]:
         """Add each update into its `slot`, and return the sum in the slot at `read`."""
-        dtype, everywhere, add = self.memory.dtype, new_range(0, slots), Write(atomic=Ops.ADD)
-
-        def cleared(*memories: UOp) -> Stores:
-            return [store(each, index_of(everywhere), UOp.const(each.dtype, 0), [everywhere]) for each in memories]
-
+        dtype, add = self.memory.dtype, Write(atomic=Ops.ADD)
         if not dtype.is_float:
             sums = self.plan.new_buffer(dtype if dtype.bits >= 32 else dtypes.int32, slots)
-            yield cleared(sums)
+            yield [store_zeros(sums)]
             yield [self._write(sums, slot, self.value.cast(sums.dtype), add)]
             return load(sums, read).cast(dtype)
         digits = _Digits(dtype, self.collisions)
         exponents = self.plan.new_buffer(dtypes.int32, slots)
         columns = [self.plan.new_buffer(dtypes.int64, slots) for _ in range(digits.count)]
         finite = abs(self.value) < math.inf
-        yield cleared(exponents, *columns)
+        yield [*map(store_zeros, (exponents, *columns))]
         yield [self._write(exponents, slot, digits.exponent(self.value), Write(atomic=Ops.MAX), finite)]
         parts = zip(columns, digits.split(self.value, load(exponents, slot, self.mask)), strict=True)
         stores = [self._write(column, slot, part, add, finite, part.ne(0)) for column, part in parts]

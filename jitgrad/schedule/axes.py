@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from jitgrad.ir import Ops, UOp
 from jitgrad.schedule.contraction import Contraction, main_load
-from jitgrad.schedule.fusion import row_axes
 from jitgrad.schedule.loops import Kind, Loop, Schedule
 from jitgrad.schedule.plan import Kernel
-from jitgrad.schedule.ranges import distance
+from jitgrad.schedule.ranges import distance, row_axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,3 +102,12 @@ class Axes:
         loops += (Loop(axis, Kind.REDUCE) for axis in self.reduced)
         loops += (Loop(axis, Kind.SERIAL, 1) for axis in self.stored)
         return Schedule((*loops, *(Loop(axis, Kind.REDUCE, 1) for axis in self.reduced)), contract=True)
+
+
+def never_meeting(axes: Iterable[UOp], nests: Collection[frozenset[UOp]]) -> list[UOp]:
+    """Those of the axes that share no nest with one chosen before them, and so can all use the same lanes."""
+    chosen: list[UOp] = []
+    for axis in axes:
+        if not any(axis in nest and other in nest for nest in nests for other in chosen):
+            chosen.append(axis)
+    return chosen

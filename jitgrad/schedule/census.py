@@ -56,7 +56,7 @@ def census(step: Step, sizes: Mapping[str, int]) -> Census:
             for own_flops, own_others, over in _arithmetic(kernel):
                 count = times * math.prod(extents[axis] for axis in over)
                 flops, others = flops + own_flops * count, others + own_others * count
-            for access in (*kernel.loads, *kernel.body.src):
+            for access in kernel.accesses:
                 visits[access.op, access.src[0]] += times * math.prod(extents[axis] for axis in access.src[1].ranges)
     if isinstance(step, Group) and step.turns and (total := evaluate(step.turns.total, sizes)):
         mean = total / -(-total // step.turns.at_once)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.target import Target
-from jitgrad.schedule.ranges import distance, estimate, extent_of, fewest_points, is_open, nodes_of, points
+from jitgrad.schedule.ranges import distance, estimate, extent_of, fewest_points, is_open, longest, nodes_of, points
 
 COPY_COST = 8
 TRANSPOSE_COST = 14
@@ -15,6 +15,8 @@ GATHER_COST = 50
 """For each vector moved, in multiply-adds."""
 SHORT_AXIS_COST = 0.5
 """The share of work taken to be wasted on tiles along a run-time axis, which may be a batch of one."""
+SHORTEST_TRANSPOSE = 4
+"""Along a shorter axis, moving single elements costs no more."""
 FEW_ROWS = 8
 """A core multiplies by about this many rows in the time that the weights take to come from memory."""
 LARGE_MATRIX_BYTES = 1 << 17
@@ -64,6 +66,11 @@ class Contraction:
     def operand_along(self, axis: UOp) -> UOp:
         return self.operands[axis not in self.operands[0].ranges]
 
+    def reduced_as_in(self, operand: UOp) -> list[UOp]:
+        """The reduced axes, outermost first: those too short for a vector, then the rest as the operand has them."""
+        source = main_load(operand)
+        return sorted(self.reduced, key=lambda axis: (points([axis]) >= 8, -distance(source, axis) if source else 0))
+
     def vector_cost(self, axis: UOp, target: Target, constants: Set[UOp]) -> float:
         """The multiply-adds spent with vectors along one of an operand's own axes, counting those for packing it."""
         operand = self.operand_along(axis)
@@ -110,3 +117,27 @@ def move_cost(access: UOp | None, axis: UOp) -> int:
         return COPY_COST
     along = contiguous_axis(access)
     return TRANSPOSE_COST if along and points([along]) >= 8 else GATHER_COST
+
+
+def transposed_against(value: UOp, axis: UOp | None) -> UOp | None:
+    """The axis that a value's source lies along, if a copy of the value along `axis` should be a transpose."""
+    source = contiguous_axis(main_load(value))
+    return source if source and source is not axis and points([source]) >= SHORTEST_TRANSPOSE else None
+
+
+def writing_axis(output: UOp, columns: UOp) -> UOp:
+    """The axis along which sums that were kept in scratch are best written to a STORE."""
+    along = contiguous_axis(output)
+    return along if along and points([along]) >= SHORTEST_TRANSPOSE else columns
+
+
+def reduction_in_blocks(axes: Sequence[UOp], depth: int, lanes: int) -> dict[UOp, int]:
+    """The block of each reduced axis, such that a run has at most `depth` products. Outer axes are cut first."""
+    blocks, room = {}, depth
+    for axis in reversed(axes):
+        parts = -(-longest(axis) // room)
+        blocks[axis] = -(-longest(axis) // parts) if parts < 2**16 else room
+        if parts > 1 and room >= 4 * lanes:  # whole vectors, for the copies along it
+            blocks[axis] = min(room, -(-blocks[axis] // lanes) * lanes)
+        room = room // blocks[axis] if parts == 1 else 1
+    return {axis: blocks[axis] for axis in axes}

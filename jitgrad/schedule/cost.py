@@ -18,9 +18,8 @@ from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import Origin, toposort
 from jitgrad.schedule.elements import Element
-from jitgrad.schedule.matrices import narrowed
 from jitgrad.schedule.movement import INDEX_MAPS
-from jitgrad.schedule.ranges import TINY_EXTENT, estimate, is_tiny, points, ranges_over
+from jitgrad.schedule.ranges import TINY_EXTENT, estimate, is_tiny, narrowed, points, ranges_over
 
 LOAD_COST = 2
 STORE_COST = 6

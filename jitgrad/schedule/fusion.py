@@ -16,7 +16,15 @@ from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load
 from jitgrad.schedule.cost import MAX_FOLDS, MAX_NODES, SERIAL_POINTS, is_worth_sharing, length_of
 from jitgrad.schedule.packing import constant_buffers
 from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail
-from jitgrad.schedule.ranges import TINY_EXTENT, estimate, extent_of, is_tiny, new_range, nodes_of, points, reindex
+from jitgrad.schedule.ranges import (
+    estimate,
+    extent_of,
+    new_range,
+    nodes_of,
+    points,
+    reindex,
+    row_axes,
+)
 from jitgrad.schedule.reshaping import simplify_ranges, unused_numbers
 
 LOOK_BACK = 48
@@ -201,16 +209,6 @@ def _forwarded(early: UOp, late: UOp) -> UOp | None:
                 return None
             values[load] = store.src[2]
     return sink(early.src + reindex(late, values).src)
-
-
-def row_axes(body: UOp) -> frozenset[UOp]:
-    """The ranges that every store and every reduction shares: each point of them is a row, independent of the rest."""
-    rows = frozenset.intersection(*(frozenset(store.bound_ranges) for store in body.src))
-    for node in nodes_of(body, Ops.FOLD):
-        missing = rows - node.ranges
-        if points(node.bound_ranges) > TINY_EXTENT and not (node.ranges - rows and all(map(is_tiny, missing))):
-            rows &= node.ranges
-    return rows
 
 
 def _keeps_its_speed(body: UOp, parts: Sequence[Kernel], target: Target) -> bool:

@@ -131,7 +131,7 @@ class ChainFinder:
         if (found := Contraction.of_kernel(kernel.body)) is None:
             return True
         other = found.other(found.operand_along(reach.axis))
-        largest = max(points(access.src[1].ranges) for access in (*kernel.loads, *kernel.body.src))
+        largest = max(points(access.src[1].ranges) for access in kernel.accesses)
         small = points(other.ranges) * other.dtype.itemsize <= self.target.l2_bytes // 4
         return reach.axis not in other.ranges and (small or largest >= DWARFED * points(other.ranges))
 
@@ -218,7 +218,7 @@ class ChainFinder:
         """Whether a block's part of each buffer outside the group lies in stretches of a few cache lines at least."""
         inside = frozenset().union(*(kernel.writes for kernel in local))
         for kernel, reach in members.items():
-            for access in (*kernel.loads, *kernel.body.src):
+            for access in kernel.accesses:
                 if access.src[0] not in inside and len(access.src[1].ranges) > 1:
                     run = reach.length(block) * distance(access, reach.axis) * access.src[0].dtype.itemsize
                     if 0 < run < 128 and block < points([reach.axis]):

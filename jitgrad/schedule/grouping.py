@@ -30,7 +30,7 @@ from jitgrad.schedule.group_choice import Chain, ChainFinder, Reach, stored_at
 from jitgrad.schedule.layout import choose_order
 from jitgrad.schedule.masking import skip_masked
 from jitgrad.schedule.plan import BLOCK, Group, Kernel, Plan, Step
-from jitgrad.schedule.ranges import dense_strides, distance, extent_of, new_range, offset, reindex
+from jitgrad.schedule.ranges import dense_strides, distance, extent_of, new_range, offset, point_count, reindex
 
 MOST_BLOCKS = 2**40
 """More than memory holds, and few enough that bounds on the indices stay within 64 bits."""
@@ -51,7 +51,7 @@ class Blocking:
         self.chain, self.plan, self.target, self.constants = chain, plan, target, constants
         *_, last = chain.members.values()
         along = ceil_div(extent_of(last.axis), chain.block)
-        self.blocks = along * element_count(tuple(map(extent_of, chain.singles)))
+        self.blocks = along * point_count(chain.singles)
         rest, self.position = divide(size(BLOCK, 0, min(upper(self.blocks), MOST_BLOCKS) - 1), along)
         self.steps: dict[UOp, Index] = {}
         for axis in reversed(chain.singles):

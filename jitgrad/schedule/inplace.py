@@ -11,9 +11,8 @@ from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import TRUE
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.axes import Axes
-from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail
+from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail, spill
 from jitgrad.schedule.ranges import dense_offset, extent_of, load, nodes_of, ranges_over, store
-from jitgrad.schedule.splitting import spill
 
 
 def _copied(step: Step) -> tuple[UOp, UOp] | None:

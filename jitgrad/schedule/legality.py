@@ -7,16 +7,15 @@ from collections.abc import Iterable, Iterator
 
 from jitgrad.errors import ScheduleError
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import upper
 from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.ir.target import Target
 from jitgrad.schedule.arena import aligned
 from jitgrad.schedule.axes import Axes
 from jitgrad.schedule.chain import Chain
 from jitgrad.schedule.loops import Copies, Dots, Kind, Pipeline, Place, Schedule, Stage
-from jitgrad.schedule.matrices import copies_for, narrowed, units_for
+from jitgrad.schedule.matrices import copies_for, units_for
 from jitgrad.schedule.plan import Kernel
-from jitgrad.schedule.ranges import extent_of, kept_extent, nodes_of
+from jitgrad.schedule.ranges import kept_extent, longest, narrowed, nodes_of
 
 MAX_RUN = 512
 """Products summed in one register before they join a total, which bounds the error at about 4e-6."""
@@ -47,10 +46,6 @@ def objection(axes: Axes, schedule: Schedule, target: Target) -> str | None:
 def tile_size(schedule: Schedule, axis: UOp) -> int:
     """The steps of an axis in one register tile, over all the threads of a GPU's block."""
     return math.prod(schedule.count(axis, kind) for kind in (Kind.UPCAST, *_OF_BLOCKS, Kind.VECTOR))
-
-
-def longest(axis: UOp) -> int:
-    return max(upper(extent_of(axis)), 1)
 
 
 def tile_rows(schedule: Schedule, axes: Iterable[UOp]) -> int:

@@ -12,11 +12,9 @@ from jitgrad.ir.payloads import Index, TensorMap
 from jitgrad.ir.target import Target
 from jitgrad.schedule.contraction import Contraction, main_load
 from jitgrad.schedule.loops import Copies, Dots
-from jitgrad.schedule.ranges import extent_of, new_range, reindex, stride_of
+from jitgrad.schedule.ranges import extent_of, narrowed, new_range, reindex, stride_of
 from jitgrad.schedule.reshaping import fuse_ranges
 
-AMPERE = 80
-"""The capability that brought asynchronous copies, and the tensor cores' instruction for bfloat16."""
 MAX_MAP_RANK = 5
 MAX_MAP_COUNT = 2**31 - 1
 
@@ -53,22 +51,16 @@ class Matrices:
         return self.contraction.operand_along(self.rows), self.contraction.operand_along(self.columns)
 
 
-def narrowed(operand: UOp) -> UOp:
-    """The 16-bit value that an operand widens, or else the operand."""
-    widens = operand.op is Ops.CAST and operand.dtype is dtypes.float32 and operand.src[0].dtype in dtypes.HALVES
-    return operand.src[0] if widens else operand
-
-
 def units_for(operands: Sequence[UOp], target: Target) -> list[Dots]:
     """The units to multiply these operands with, the most powerful last."""
     kind, *others = {narrowed(operand).dtype for operand in operands}
-    if target.capability < AMPERE or others or kind not in dtypes.HALVES or operands[0].dtype is not dtypes.float32:
+    if not target.is_ampere_or_later or others or kind not in dtypes.HALVES or operands[0].dtype is not dtypes.float32:
         return [Dots.THREAD]
     return [Dots.WARP, Dots.GROUP] if target.cpu == "sm_90a" else [Dots.WARP]
 
 
 def copies_for(dots: Dots, target: Target) -> Copies:
-    return Copies.BOXES if dots is Dots.GROUP else Copies.ASYNC if target.capability >= AMPERE else Copies.PLAIN
+    return Copies.BOXES if dots is Dots.GROUP else Copies.ASYNC if target.is_ampere_or_later else Copies.PLAIN
 
 
 def run_length(value: UOp, axis: UOp, most_bytes: int = CHUNK_BYTES) -> int:
@@ -106,7 +98,7 @@ def lies_along(value: UOp, first: UOp, second: UOp) -> UOp:
 
 def map_axes(access: UOp, along: UOp, across: UOp) -> list[UOp] | None:
     """The axes of a tensor map for a LOAD or STORE, innermost first; None if the copy engine cannot follow it."""
-    if access.op not in (Ops.LOAD, Ops.STORE) or access.src[2 if access.op is Ops.LOAD else 3] is not TRUE:
+    if access.op not in (Ops.LOAD, Ops.STORE) or access.mask is not TRUE:
         return None
     index, unit = index_of(access.src[1]), CHUNK_BYTES // access.src[0].dtype.itemsize
     axes = [along, across, *sorted(ranges_of([index]) - {along, across}, key=lambda axis: axis.arg)]

@@ -8,13 +8,12 @@ from dataclasses import replace
 from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.affine import TRUE, all_of, ceil_div, divide, index_of, node_of, nonnegative, substitute
 from jitgrad.ir.payloads import Write
-from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.atomics import scatter_atomically
 from jitgrad.schedule.contraction import contiguous_axis
 from jitgrad.schedule.cost import SERIAL_POINTS
-from jitgrad.schedule.plan import Kernel, Plan, Step
+from jitgrad.schedule.plan import Kernel, Plan, Step, spill
 from jitgrad.schedule.ranges import (
     dense_offset,
     estimate,
@@ -23,12 +22,14 @@ from jitgrad.schedule.ranges import (
     guard_loads,
     load,
     new_range,
+    point_count,
     points,
     reindex,
     store,
+    store_zeros,
 )
 from jitgrad.schedule.reshaping import unused_numbers
-from jitgrad.schedule.splitting import blocks_wanted, cut_range, spill
+from jitgrad.schedule.splitting import blocks_wanted, cut_range
 
 MANY_COLLISIONS = 1024
 """With this many updates in order, adding each to a float32 total could lose more than a blocked sum does."""
@@ -113,10 +114,9 @@ def _scatter(kernel: Kernel, plan: Plan, target: Target) -> Iterator[Step]:
         )
         shares, ordered, mask = [part], [inner if axis is cut else axis for axis in ordered], all_of((mask, inside))
     start = dense_offset(shares) * (size + APART)
-    copies = plan.new_buffer(dtype, element_count(tuple(map(extent_of, shares))) * (size + APART))
-    everywhere, element = new_range(0, copies.arg.size), new_range(0, size)
-    zeros = store(copies, index_of(everywhere), UOp.const(dtype, 0), [everywhere])
-    yield Kernel.of(zeros, like=kernel, reason="threads share a long scatter")
+    copies = plan.new_buffer(dtype, point_count(shares) * (size + APART))
+    element = new_range(0, size)
+    yield Kernel.of(store_zeros(copies), like=kernel, reason="threads share a long scatter")
     axes, how = [*ordered, *shares, *axes[written.arg.ordered :]], Write(True, len(ordered))
     updates = store(copies, start + index_of(index), value.cast(dtype), axes, mask, how)
     yield Kernel.of(_owned(updates, target), like=kernel, reason="threads share a long scatter")

@@ -9,10 +9,9 @@ from dataclasses import replace
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import ceil_div, divide, index_of, node_of, nonnegative
 from jitgrad.schedule.loops import Place, Stage
-from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail
+from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail, spill
 from jitgrad.schedule.ranges import extent_of, guard_loads, new_range, nodes_of, reindex
 from jitgrad.schedule.reshaping import renumber_ranges, simplify_ranges, unused_numbers
-from jitgrad.schedule.splitting import spill
 
 
 def stage_ahead(plan: Plan) -> Plan:
@@ -80,8 +79,7 @@ def _varies_by_size(kernel: Kernel) -> bool:
 
 
 def _gathers(kernel: Kernel) -> bool:
-    accesses = [*kernel.loads, *kernel.body.src]
-    return any(node.op is Ops.LOAD for access in accesses for node in access.src[1].toposort())
+    return any(node.op is Ops.LOAD for access in kernel.accesses for node in access.src[1].toposort())
 
 
 def prepare_constants(plan: Plan) -> Plan:

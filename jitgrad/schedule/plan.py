@@ -9,10 +9,11 @@ from functools import cached_property
 from typing import TypeAlias
 
 from jitgrad.ir import DType, Ops, UOp
+from jitgrad.ir.affine import node_of, upper
 from jitgrad.ir.payloads import Index, Memory, Shape, Transfer, Write
 from jitgrad.ir.uop import Origin, sink
 from jitgrad.schedule.loops import Schedule
-from jitgrad.schedule.ranges import nodes_of, reindex
+from jitgrad.schedule.ranges import dense_offset, load, nodes_of, point_count, reindex, store
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,11 @@ class Kernel:
     @cached_property
     def loads(self) -> list[UOp]:
         return [node for node in self.nodes if node.op is Ops.LOAD]
+
+    @cached_property
+    def accesses(self) -> list[UOp]:
+        """Its loads, and then its stores."""
+        return [*self.loads, *self.body.src]
 
     @cached_property
     def folds(self) -> list[UOp]:
@@ -270,3 +276,10 @@ def arguments_of(body: UOp) -> list[UOp]:
 
 def varies_by_block(value: UOp) -> bool:
     return any(node.arg.name == BLOCK for node in nodes_of(value, Ops.SIZE))
+
+
+def spill(value: UOp, axes: list[UOp], plan: Plan) -> tuple[UOp, UOp]:
+    """A store of `value` to a new buffer laid out in the order of `axes`, and the load that reads it back."""
+    size = point_count(axes)
+    memory = plan.new_buffer(value.dtype, upper(size) if varies_by_block(node_of(size)) else size)
+    return store(memory, dense_offset(axes), value, axes), load(memory, dense_offset(axes))

@@ -26,7 +26,6 @@ from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.movement import INDEX_MAPS, spanned
 from jitgrad.schedule.plan import Check, Handwritten, HostCall, Kernel, Plan, Repeat, Sealed, Step
 from jitgrad.schedule.ranges import (
-    dense_offset,
     dense_strides,
     estimate,
     extent_of,
@@ -35,6 +34,7 @@ from jitgrad.schedule.ranges import (
     points,
     ranges_over,
     store,
+    store_zeros,
 )
 
 Updates = tuple[tuple[int, int], ...]
@@ -293,9 +293,7 @@ class Rangeify:
         results = (UOp(Ops.RESULT, like.dtype, (node,), number) for number, like in enumerate(program.results))
         written = [self._fix_layout(result, reason).memory for result in results]
         for memory in (written[number] for number in sorted(program.cleared)):
-            axes = ranges_over((memory.arg.size,))[0]
-            zeros = store(memory, dense_offset(axes), UOp.const(memory.dtype, 0), axes)
-            yield replace(Kernel.of(zeros, reason="a tile kernel may not write all of it"), alone=True)
+            yield replace(Kernel.of(store_zeros(memory), reason="a tile kernel may not write all of it"), alone=True)
         launch = node.replace(src=[*(self.layouts[source].memory for source in node.src), *written])
         work = program.operations + sum(estimate(memory.arg.size) for memory in launch.src)
         schedule = Schedule((), cycles=work * 4 // self.target.vector_bytes)  # a vector of 32-bit values each cycle

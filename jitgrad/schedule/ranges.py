@@ -9,6 +9,7 @@ from functools import lru_cache
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import FALSE, TRUE, all_of, coefficient_of, index_of, lower, node_of, rebuild, terms_of, upper
 from jitgrad.ir.payloads import Index, Shape, Write
+from jitgrad.ir.shapes import element_count
 
 NOMINAL_EXTENT = 1000
 """What heuristics assume of an extent that is known only at run time."""
@@ -184,3 +185,40 @@ def guard_loads(root: UOp, axis: UOp, condition: UOp) -> UOp:
             src[2] = all_of((src[2], condition))
         rebuilt[node] = rebuild(node, src)
     return rebuilt[root]
+
+
+def point_count(axes: Iterable[UOp]) -> Index:
+    """The exact number of points of some ranges, which may depend on run-time sizes."""
+    return element_count(tuple(map(extent_of, axes)))
+
+
+def power_above(count: float) -> int:
+    """The least power of two that is no less than `count`."""
+    return 1 << (max(math.ceil(count), 1) - 1).bit_length()
+
+
+def store_zeros(memory: UOp) -> UOp:
+    """A STORE that clears a whole buffer."""
+    axes, _ = ranges_over((memory.arg.size,))
+    return store(memory, dense_offset(axes), UOp.const(memory.dtype, 0), axes)
+
+
+def row_axes(body: UOp) -> frozenset[UOp]:
+    """The ranges that every store and every reduction shares: each point of them is a row, independent of the rest."""
+    rows = frozenset.intersection(*(frozenset(store.bound_ranges) for store in body.src))
+    for node in nodes_of(body, Ops.FOLD):
+        missing = rows - node.ranges
+        if points(node.bound_ranges) > TINY_EXTENT and not (node.ranges - rows and all(map(is_tiny, missing))):
+            rows &= node.ranges
+    return rows
+
+
+def narrowed(operand: UOp) -> UOp:
+    """The 16-bit value that an operand widens, or else the operand."""
+    widens = operand.op is Ops.CAST and operand.dtype is dtypes.float32 and operand.src[0].dtype in dtypes.HALVES
+    return operand.src[0] if widens else operand
+
+
+def longest(axis: UOp) -> int:
+    """The most steps that a range can have, and at least one."""
+    return max(upper(extent_of(axis)), 1)

@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import coefficient_of, divide, index_of, node_of, terms_of
-from jitgrad.ir.shapes import element_count
-from jitgrad.schedule.ranges import extent_of, new_range, nodes_of, reindex
+from jitgrad.ir.affine import coefficient_of, digits_of, divide, index_of, node_of, terms_of
+from jitgrad.schedule.ranges import extent_of, new_range, nodes_of, point_count, reindex
 
 
 def simplify_ranges(body: UOp) -> UOp:
@@ -27,11 +26,8 @@ def fuse_ranges(body: UOp, axes: Sequence[UOp]) -> tuple[UOp, UOp]:
     """The body with one range in place of several, which are given outermost first, and that range."""
     if len(axes) == 1:
         return body, axes[0]
-    fused = new_range(next(unused_numbers(body)), element_count(tuple(map(extent_of, axes))))
-    rest, values = index_of(fused), {}
-    for axis in reversed(axes):
-        rest, digit = (0, rest) if axis is axes[0] else divide(rest, extent_of(axis))
-        values[axis] = node_of(digit)
+    fused = new_range(next(unused_numbers(body)), point_count(axes))
+    values = dict(zip(axes, map(node_of, digits_of(index_of(fused), [*map(extent_of, axes)])), strict=True))
     return reindex(body, values, dict.fromkeys(axes, ()) | {axes[0]: (fused,)}), fused
 
 

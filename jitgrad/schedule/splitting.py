@@ -6,26 +6,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import ceil_div, index_of, minimum, node_of, upper
+from jitgrad.ir.affine import ceil_div, index_of, minimum, node_of
 from jitgrad.ir.payloads import Index
-from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
 from jitgrad.schedule.chain import Chain
 from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load, streamed_matrix
 from jitgrad.schedule.cost import SERIAL_POINTS
-from jitgrad.schedule.plan import Kernel, Plan, Step, arguments_of, varies_by_block
+from jitgrad.schedule.plan import Kernel, Plan, Step, arguments_of, spill, varies_by_block
 from jitgrad.schedule.ranges import (
-    dense_offset,
     distance,
     estimate,
     extent_of,
     fold,
-    load,
     new_range,
     nodes_of,
     points,
     reindex,
-    store,
 )
 from jitgrad.schedule.reshaping import unused_numbers
 
@@ -36,13 +32,6 @@ SLAB_ROWS = 96
 """A matrix that a vector runs down is read in slabs of whole rows. Their sums are about a hundredth more to move."""
 LONG_CONTRACTION = 4096
 """From here on, tasks that each read all of an operand cost more than a second kernel does."""
-
-
-def spill(value: UOp, axes: list[UOp], plan: Plan) -> tuple[UOp, UOp]:
-    """A store of `value` to a new buffer laid out in the order of `axes`, and the load that reads it back."""
-    size = element_count(tuple(map(extent_of, axes)))
-    memory = plan.new_buffer(value.dtype, upper(size) if varies_by_block(node_of(size)) else size)
-    return store(memory, dense_offset(axes), value, axes), load(memory, dense_offset(axes))
 
 
 def cut_range(axis: UOp, parts: int, numbers: Iterator[int]) -> tuple[UOp, list[UOp], Index]:

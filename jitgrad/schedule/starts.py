@@ -79,7 +79,7 @@ def _told_constants(kernel: Kernel, constants: Sequence[UOp]) -> Kernel:
 def _starts(kernel: Kernel) -> dict[UOp, int]:
     """For each buffer, in order of use, the constant in its first access."""
     starts = dict.fromkeys((node for node in kernel.nodes if node.op is Ops.MEMORY), 0)
-    for access in reversed([*kernel.loads, *kernel.body.src]):
+    for access in reversed(kernel.accesses):
         starts[access.src[0]] = terms_of(index_of(access.src[1])).get((), 0)
     return starts
 

@@ -35,8 +35,7 @@ from jitgrad.ir.shapes import element_count
 from jitgrad.schedule.chain import Chain, Softmax
 from jitgrad.schedule.loops import Dots, Schedule
 from jitgrad.schedule.masking import vanishes_without
-from jitgrad.schedule.matrices import narrowed
-from jitgrad.schedule.ranges import extent_of, nodes_of, reindex
+from jitgrad.schedule.ranges import extent_of, narrowed, nodes_of, point_count, reindex
 from jitgrad.tile.accumulate import filled
 from jitgrad.tile.builder import Builder, State, expand, positions, reduce, select
 from jitgrad.tile.feeds import Corner, Feed, Ring
@@ -82,7 +81,7 @@ class PipelinedChain:
         assert found is not None and schedule.pipeline is not None
         self.body, self.chain, self.schedule, self.pipeline = body, found, schedule, schedule.pipeline
         self.height, self.step = schedule.block(found.rows), schedule.block(found.keys)
-        self.counts = element_count(tuple(map(extent_of, found.batch))), ceil_div(extent_of(found.rows), self.height)
+        self.counts = point_count(found.batch), ceil_div(extent_of(found.rows), self.height)
         self.tasks = element_count(self.counts)
         self.is_narrow = self.pipeline.dots is not Dots.THREAD
         self.quick = {node: _quick_exponential(node) for node in nodes_of(found.weights, Ops.EXP) if self.is_narrow}

@@ -20,8 +20,7 @@ from jitgrad.ir.affine import ceil_div, divide, index_of, lower, maximum, minimu
 from jitgrad.ir.payloads import Index
 from jitgrad.schedule.contraction import Contraction
 from jitgrad.schedule.loops import Kind, Schedule, Stage
-from jitgrad.schedule.matrices import narrowed
-from jitgrad.schedule.ranges import dense_strides, extent_of, offset, stride_of
+from jitgrad.schedule.ranges import dense_strides, extent_of, narrowed, offset, stride_of
 from jitgrad.tile.accumulate import combine, filled
 from jitgrad.tile.builder import CACHE_LINE, Builder, State, first_of, positions, shape_of
 from jitgrad.tile.scope import Scope

@@ -15,7 +15,7 @@ from jitgrad.ir.instructions import DOT_DEPTH, GROUP, Await, Described, GroupDot
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.tiles import WARP
 from jitgrad.schedule.loops import Dots
-from jitgrad.schedule.matrices import narrowed
+from jitgrad.schedule.ranges import narrowed
 from jitgrad.tile.accumulate import combine, filled
 from jitgrad.tile.builder import Builder, State, expand, positions, shape_of, slices
 from jitgrad.tile.sheets import Layout, Sheet

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import ceil_div, divide, index_of, maximum, minimum, upper
+from jitgrad.ir.affine import ceil_div, digits_of, index_of, maximum, minimum, upper
 from jitgrad.ir.instructions import CopyBox, StoreBox
 from jitgrad.ir.payloads import Index, TensorMap, Variable
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.schedule.loops import Kind, Pipeline, Schedule
+from jitgrad.schedule.naming import kernel_name
 from jitgrad.schedule.plan import arguments_of
 from jitgrad.schedule.ranges import extent_of, nodes_of
 from jitgrad.tile.attention import PipelinedChain
@@ -42,11 +43,9 @@ def lower_tasks(builder: Builder, body: UOp, schedule: Schedule, task: Index | N
     """The statements of one task, or else of them all in turn."""
     counts = _task_counts(schedule)
 
-    def run_task(rest: Index, _: State) -> State:
-        blocks: dict[UOp, Block] = {}
-        for place, (axis, count) in reversed(list(enumerate(counts.items()))):
-            rest, number = divide(rest, count) if place else (0, rest)
-            blocks[axis] = _block(schedule, axis, number, count)
+    def run_task(task: Index, _: State) -> State:
+        numbers = zip(counts, digits_of(task, [*counts.values()]), strict=True)
+        blocks = {axis: _block(schedule, axis, number, counts[axis]) for axis, number in numbers}
         (Contract if schedule.contract else Sweeps)(body, schedule, blocks).lower(builder)
         return ()
 
@@ -83,18 +82,3 @@ def _lower_pipeline(body: UOp, schedule: Schedule, pipeline: Pipeline) -> TileKe
 def maps_of(tiles: UOp) -> tuple[TensorMap, ...]:
     records = (node.arg for node in nodes_of(tiles, Ops.INSTRUCTION))
     return tuple(dict.fromkeys(record.map for record in records if isinstance(record, CopyBox | StoreBox)))
-
-
-def loop_counts(schedule: Schedule) -> list[tuple[Kind, str]]:
-    """The kind and the passes of each loop that has several. `n` is a run-time count."""
-    counts = [loop.count or ceil_div(extent_of(loop.axis), schedule.block(loop.axis)) for loop in schedule.loops]
-    pairs = zip(schedule.loops, counts, strict=True)
-    return [(loop.kind, str(count) if isinstance(count, int) else "n") for loop, count in pairs if count != 1]
-
-
-def kernel_name(body: UOp, schedule: Schedule) -> str:
-    """`r` if it reduces and `e` if not, then the passes of each loop: `r_64_32_16_3`. Users name their own."""
-    if body.src[0].op is Ops.KERNEL:
-        return str(body.src[0].arg.name)
-    kind = "r" if nodes_of(body, Ops.FOLD, Ops.SCAN) else "e"
-    return "_".join([kind, *(count for _, count in loop_counts(schedule))])

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jitgrad.ir import DType, Ops, UOp, dtypes
-from jitgrad.ir.affine import ceil_div, divide, maximum, minimum, node_of, nonnegative, upper
+from jitgrad.ir.affine import ceil_div, digits_of, divide, maximum, minimum, node_of, nonnegative, upper
 from jitgrad.ir.instructions import Await, Commit, Publish, Queue, StoreBox
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.shapes import element_count
@@ -63,8 +63,7 @@ def in_bands(number: Index, down: Index, across: Index) -> tuple[Index, Index]:
 
 def bound_batch(builder: Builder, axes: Sequence[UOp], number: Index) -> Scope:
     scope = Scope(builder)
-    for axis in reversed(axes):
-        number, digit = (0, number) if axis is axes[0] else divide(number, extent_of(axis))
+    for axis, digit in reversed([*zip(axes, digits_of(number, [*map(extent_of, axes)]), strict=True)]):
         scope = scope.bind(axis, Binding(digit, digit))
     return scope
 

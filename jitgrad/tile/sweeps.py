@@ -16,9 +16,18 @@ from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import TRUE, ceil_div, index_of, maximum, minimum, tested_index, upper
 from jitgrad.ir.payloads import Index, Reduction, Write
 from jitgrad.schedule.cost import OP_COSTS
-from jitgrad.schedule.fusion import row_axes
 from jitgrad.schedule.loops import Kind, Place, Schedule
-from jitgrad.schedule.ranges import dense_strides, extent_of, is_open, kept_extent, nodes_of, offset, points, stride_of
+from jitgrad.schedule.ranges import (
+    dense_strides,
+    extent_of,
+    is_open,
+    kept_extent,
+    nodes_of,
+    offset,
+    points,
+    row_axes,
+    stride_of,
+)
 from jitgrad.tile.accumulate import Accumulator, BlockedSum, FirstMaximum, filled
 from jitgrad.tile.builder import (
     CACHE_LINE,

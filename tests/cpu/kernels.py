@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -178,3 +179,9 @@ def run_script(script):
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", _PRELUDE + textwrap.dedent(script)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=Path(__file__).parents[2])
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def on_host(target):
+    """`target`'s sizes with this machine's instructions: its schedules, in code that runs here."""
+    host = host_target()
+    return replace(target, triple=host.triple, cpu=host.cpu, features=host.features)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from jitgrad.cpu import routine, sharing
-from jitgrad.cpu.targets import host_target, target_named
+from jitgrad.cpu.targets import host_target
+from jitgrad.engine.devices import target_named
 from jitgrad.llvm.loader import compile_object
 from jitgrad.llvm.procedures import procedures_text
 from jitgrad.runtime.program import Jump, Operand

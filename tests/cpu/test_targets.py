@@ -7,9 +7,10 @@ import pytest
 
 from jitgrad.cpu import targets
 from jitgrad.cpu.system import cache_bytes, usable_cores
-from jitgrad.cpu.targets import host_target, on_host, target_named
+from jitgrad.cpu.targets import host_target
+from jitgrad.engine.devices import target_named
 from jitgrad.llvm.loader import Processor
-from tests.cpu.kernels import linux_only
+from tests.cpu.kernels import linux_only, on_host
 
 
 def lay_out(root, files):
@@ -34,7 +35,7 @@ def test_a_named_target_keeps_its_sizes_on_the_host(name, width, registers):
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(ValueError, match=r"unknown target 'avx3'.*cpu, host, avx2, avx512, neon"):
+    with pytest.raises(ValueError, match=r"unknown target 'avx3'.*cpu, cuda, avx2, avx512, neon"):
         target_named("avx3")
 
 

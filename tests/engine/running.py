@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from jitgrad.cpu.targets import host_target, on_host, target_named
+from jitgrad.cpu.targets import host_target
 from jitgrad.engine import Compiled
-from jitgrad.engine.devices import device_named
+from jitgrad.engine.devices import device_named, target_named
 from jitgrad.engine.pipeline import Job, build_tiles, plan_function
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import evaluate as evaluate_extent
@@ -16,6 +16,7 @@ from jitgrad.ir.interpreter import evaluate, run_kernel, run_tiles
 from jitgrad.ir.payloads import Function, Param
 from jitgrad.schedule.plan import BLOCK, Check, Group
 from jitgrad.settings import Options, current_options
+from tests.cpu.kernels import on_host
 
 VERIFY = Options(verify=True)
 TARGETS = {name: on_host(target_named(name)) for name in ("avx2", "avx512", "neon")}

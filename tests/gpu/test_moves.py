@@ -8,10 +8,10 @@ import pytest
 from jitgrad import ops
 from jitgrad.engine.pipeline import plan_function
 from jitgrad.engine.search import winners
-from jitgrad.engine.search.moves import moves_from
-from jitgrad.engine.search.space import Space
 from jitgrad.engine.search.task import uses_in, with_winners
+from jitgrad.gpu.moves import moves_from
 from jitgrad.ir import dtypes
+from jitgrad.schedule.space import Space
 from jitgrad.settings import Options
 from tests.engine.running import job_for
 from tests.gpu.products import check, function_of, small

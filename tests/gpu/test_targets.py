@@ -31,7 +31,7 @@ def cubin_of(ptx, target, folder):
 def test_any_card_has_a_target(capability, instructions):
     target = target_of(Card(capability, 48, 1536, 100 << 10, 6 << 20, 1.5e9, 500e9))
     assert str(capability) in target.name and target.is_gpu
-    assert f".target {instructions}\n" in assembly(checks.kernel_text(target.capability), target)
+    assert f".target {instructions}\n" in assembly(checks.kernel_text(target), target)
 
 
 def test_an_unknown_target_lists_those_of_both_devices():
@@ -44,7 +44,7 @@ def test_an_unknown_target_lists_those_of_both_devices():
 def test_the_runtimes_kernels_assemble(name, tmp_path):
     target = TARGETS[name]
     assert cubin_of(
-        assembly(checks.kernel_text(target.capability) + timing.PAUSE + timing.lap_text(target.capability), target),
+        assembly(checks.kernel_text(target) + timing.PAUSE + timing.lap_text(target), target),
         target,
         tmp_path,
     )

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from jitgrad.cpu.targets import host_target, target_named
+from jitgrad.cpu.targets import host_target
+from jitgrad.engine.devices import target_named
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.payloads import Param
 from jitgrad.ir.uop import sink

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from jitgrad.cpu.targets import target_named
+from jitgrad.engine.devices import target_named
 from jitgrad.errors import CompilerError
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.interpreter.numbers import fused_multiply_add

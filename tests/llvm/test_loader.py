@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jitgrad.cpu.targets import host_target, on_host, target_named
+from jitgrad.cpu.targets import host_target
+from jitgrad.engine.devices import target_named
 from jitgrad.errors import CompilerError
 from jitgrad.llvm import loader
 from jitgrad.llvm.loader import Library, Processor, assembly, compile_object, module_text
-from tests.cpu.kernels import linux_only, resident_bytes, run_script
+from tests.cpu.kernels import linux_only, on_host, resident_bytes, run_script
 
 SQUARE_PLUS_THREE = """
 define void @kernel(ptr %data) nounwind {

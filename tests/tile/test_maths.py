@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from jitgrad.cpu.targets import target_named
+from jitgrad.engine.devices import target_named
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.interpreter import evaluate
 from jitgrad.ir.interpreter.numbers import from_storage

@@ -75,7 +75,7 @@ def index_data(kernel: Kernel) -> dict[UOp, NDArray[Any]] | None:
     guessed = (memory for memory in memories if not isinstance(memory.arg.size, int))
     if any(length_of(memory) * memory.dtype.itemsize > MAX_GUESSED_BYTES for memory in guessed):
         return None
-    doubtful = [read for access in (*kernel.loads, *kernel.body.src) if _is_doubtful(read := _as_load(access))]
+    doubtful = [read for access in kernel.accesses if _is_doubtful(read := _as_load(access))]
     deciding = {node for node in toposort(s for read in doubtful for s in read.src[1:]) if node.op is Ops.MEMORY}
     if not deciding.isdisjoint(kernel.writes):  # its second run would have other addresses
         return None
@@ -90,7 +90,7 @@ def index_data(kernel: Kernel) -> dict[UOp, NDArray[Any]] | None:
 
 
 def _as_load(access: UOp) -> UOp:
-    return access if access.op is Ops.LOAD else UOp(Ops.LOAD, access.src[0].dtype, (*access.src[:2], access.src[3]))
+    return access if access.op is Ops.LOAD else UOp(Ops.LOAD, access.src[0].dtype, (*access.src[:2], access.mask))
 
 
 def _is_doubtful(read: UOp) -> bool:

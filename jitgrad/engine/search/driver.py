@@ -13,14 +13,14 @@ from jitgrad.engine.search.data import index_data
 from jitgrad.engine.search.judge import Judge
 from jitgrad.engine.search.progress import Progress
 from jitgrad.engine.search.race import MIN_ROUNDS, clearly_faster, ratio, take_turns
-from jitgrad.engine.search.space import Space
 from jitgrad.engine.search.strategies import MAX_BEAM, beam_search, grid_search, tree_search
-from jitgrad.engine.search.task import Revise, Task, Use, uses_in, with_winners
+from jitgrad.engine.search.task import Revise, Use, uses_in, with_winners
 from jitgrad.engine.search.trials import Bench, Rehearsal, Rig
 from jitgrad.engine.search.winners import entry_of, read_entry, recall, remember
 from jitgrad.ir.target import Target
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.plan import Plan
+from jitgrad.schedule.space import Space, Task
 from jitgrad.settings import Options
 
 Winners = dict[Task, Schedule]

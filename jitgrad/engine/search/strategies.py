@@ -7,10 +7,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from jitgrad.engine.devices import device_named
+from jitgrad.engine.search.grid import GRID_EDITS
 from jitgrad.engine.search.judge import FAR, Candidate, Judge
-from jitgrad.engine.search.moves import GRID_EDITS, moves_from
-from jitgrad.engine.search.space import Space
 from jitgrad.schedule.loops import Schedule
+from jitgrad.schedule.space import Space
 from jitgrad.settings import Grid
 
 MAX_BEAM = 100
@@ -36,7 +37,7 @@ class Guide:
     def untried(self, parent: Candidate) -> Iterator[tuple[float, str]]:
         """Each move, with the score that it is expected to lead to."""
         if parent.schedule not in self._moves:
-            self._moves[parent.schedule] = moves_from(self.space, parent.schedule)
+            self._moves[parent.schedule] = device_named(self.space.target.device).moves(self.space, parent.schedule)
         for move, schedule in self._moves[parent.schedule].items():
             if schedule not in self.judge.candidates:
                 yield parent.score * self._effects.get(move, UNTRIED), move

@@ -4,33 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from jitgrad.ir import UOp
 from jitgrad.ir.target import Target
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.packing import constant_buffers
 from jitgrad.schedule.plan import Kernel, Plan
-from jitgrad.tile.lower import kernel_name
+from jitgrad.schedule.space import Task
 
 Revise = Callable[[Plan, Target], Plan]
-
-
-@dataclass(frozen=True)
-class Task:
-    """`default` is the schedule to beat. Packing the `constants` costs nothing at each call."""
-
-    body: UOp
-    default: Schedule
-    target: Target
-    constants: frozenset[UOp] = frozenset()
-
-    @cached_property
-    def kernel(self) -> Kernel:
-        return Kernel(self.body)
-
-    def name(self, schedule: Schedule | None = None) -> str:
-        return kernel_name(self.body, schedule or self.default)
 
 
 @dataclass(frozen=True)

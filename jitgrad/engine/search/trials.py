@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from jitgrad.engine.search.data import length_of, seeded, sizes_for
 from jitgrad.engine.search.device import Call, Runner
-from jitgrad.engine.search.task import Revise, Task, Use
+from jitgrad.engine.search.task import Revise, Use
 from jitgrad.errors import CompilerError
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.interpreter.numbers import from_storage
@@ -23,6 +23,7 @@ from jitgrad.schedule.arena import Arena
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.plan import BLOCK, Kernel, Plan, Step
 from jitgrad.schedule.ranges import nodes_of
+from jitgrad.schedule.space import Task
 
 IndexData = Mapping[UOp, NDArray[Any]]
 

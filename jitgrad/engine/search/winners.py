@@ -9,8 +9,8 @@ from hashlib import sha256
 from typing import Any
 
 from jitgrad.engine import plain, store
-from jitgrad.engine.search.task import Task
 from jitgrad.schedule.loops import Copies, Dots, Kind, Loop, Pipeline, Place, Schedule, Stage
+from jitgrad.schedule.space import Task
 from jitgrad.settings import Options
 
 REMEMBERED = 4096

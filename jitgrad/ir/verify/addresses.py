@@ -23,8 +23,8 @@ _DATA = (Ops.LOAD, Ops.RESULT, Ops.FOLD, Ops.SCAN)
 
 def verify_addresses(kernel: UOp | TileKernel) -> None:
     """The kernel must have passed its level's verifier."""
-    start = (kernel, {}) if isinstance(kernel, UOp) else (kernel.body, {kernel.task: (0, kernel.tasks - 1)})
-    for access, ends in _accesses(*start):
+    tasks: _Ends = {} if isinstance(kernel, UOp) else {kernel.task: (0, kernel.tasks - 1)}
+    for access, ends in _accesses(kernel if isinstance(kernel, UOp) else kernel.body, tasks):
         memory = access.memory.arg
         for index in _extremes(access, ends):
             if upper(index) < 0 or lower(index - memory.size) >= 0:

@@ -11,7 +11,6 @@ from jitgrad.ir.target import Target
 from jitgrad.tile.maths.floats import binade, bits_of, bits_of_power
 
 _FLOAT16_FEATURES = frozenset({"f16c", "fp-armv8"})
-_BFLOAT16_CAPABILITY = 80
 
 _DROPPED_BITS = float32.fraction_bits - float16.fraction_bits
 _BIAS_GAP = float32.max_exponent - float16.max_exponent
@@ -32,7 +31,7 @@ def convert(x: UOp, dtype: DType, target: Target) -> UOp:
 
 def _has_instructions(dtype: DType, target: Target) -> bool:
     if dtype is bfloat16:
-        return target.capability >= _BFLOAT16_CAPABILITY
+        return target.is_ampere_or_later
     return target.is_gpu or bool(_FLOAT16_FEATURES & target.features)
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
 from functools import reduce
 
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.target import Target
+from jitgrad.rewrite.simplify import strength
 from jitgrad.tile.maths.exponentials import clamp_exponent, precise_exp
 from jitgrad.tile.maths.floats import (
     binade,
@@ -26,10 +26,6 @@ _COMMON_EXPONENT_BITS = 6
 """Any base but 0, 1 and -1 overflows every integer type with an exponent that has more bits."""
 
 
-def _estimates_rsqrt(x: UOp, target: Target) -> bool:
-    return has_close_estimates(x, target) or (x.dtype is dtypes.float32 and has_float_instructions(target))
-
-
 def _is_never_denormal(x: UOp) -> bool:
     """Whether it ends by adding a constant such as an epsilon: what cancels with that is coarser than a denormal."""
     addends = x.src if x.op is Ops.ADD else x.src[2:] if x.op is Ops.FMA else ()
@@ -43,7 +39,7 @@ def rsqrt(x: UOp, target: Target) -> UOp:
             return x.unary(Ops.RSQRT_ESTIMATE)
         root = (abs(x) < smallest_normal(x.dtype)).where(UOp.const(x.dtype, 2**12), 1)
         return (x * root * root).unary(Ops.RSQRT_ESTIMATE) * root
-    if not _estimates_rsqrt(x, target):
+    if x.dtype is not dtypes.float32 or not has_float_instructions(target):
         return 1 / sqrt(x)
     estimate = x.unary(Ops.RSQRT_ESTIMATE)
     miss = (x * estimate).fma(-estimate, 1)  # NaN for 0 and inf, whose estimates are exact
@@ -59,8 +55,8 @@ def hypot(a: UOp, b: UOp, target: Target) -> UOp:
 
 
 def power(base: UOp, exponent: UOp, target: Target) -> UOp:
-    if exponent.op is Ops.CONST and exponent.arg in _SHORT_POWERS:
-        return _SHORT_POWERS[exponent.arg](base, target)
+    if exponent.op is Ops.CONST and (short := strength.float_power(base, exponent)):
+        return short
     size = abs(base)
     high, low = precise_log(size, target)
     product, product_low = exact_product(exponent, high)
@@ -73,45 +69,11 @@ def power(base: UOp, exponent: UOp, target: Target) -> UOp:
     return exponent.unary(Ops.TRUNC).eq(exponent).where(signed, fractional)
 
 
-def _root_base(x: UOp) -> UOp:
-    """Fractional powers take -0 and -inf as positive, which roots do not."""
-    return x.eq(-math.inf).where(math.inf, x + 0.0)
-
-
-def _square(x: UOp) -> UOp:
-    return x * x
-
-
-def _inverse_cubed_root(x: UOp, target: Target) -> UOp:
-    """`x**-1.5`, with the least use of the divider."""
-    if _estimates_rsqrt(x, target):
-        return rsqrt(x, target) / x
-    inverse = 1 / x
-    return inverse * sqrt(inverse)
-
-
-_SHORT_POWERS: dict[float, Callable[[UOp, Target], UOp]] = {
-    0: lambda x, target: x.eq(x).where(UOp.const(x.dtype, 1), 1),  # keeps the shape of x
-    1: lambda x, target: x,
-    2: lambda x, target: x * x,
-    3: lambda x, target: x * x * x,
-    4: lambda x, target: _square(x * x),
-    -1: lambda x, target: 1 / x,
-    -2: lambda x, target: _square(1 / x),
-    0.5: lambda x, target: sqrt(_root_base(x)),
-    1.5: lambda x, target: abs(x) * sqrt(_root_base(x)),
-    -0.5: lambda x, target: rsqrt(_root_base(x), target),
-    -1.5: lambda x, target: _inverse_cubed_root(_root_base(x), target),
-}
-"""The exponents that take at most three roundings, and so stay within the error of the general method."""
-
-
 def integer_power(base: UOp, exponent: UOp) -> UOp:
     """The power, wrapped around. A negative exponent gives the reciprocal rounded towards 0, and 0 for a base of 0."""
     dtype = base.dtype
-    if exponent.op is Ops.CONST and exponent.arg > 0:
-        squares = enumerate(_squares(base, exponent.arg.bit_length()))
-        return reduce(operator.mul, (square for bit, square in squares if exponent.arg >> bit & 1))
+    if exponent.op is Ops.CONST and (short := strength.integer_power(base, exponent)):
+        return short
     # Squaring leaves 0, or 1 + d where d * d wraps to 0. From there on the power is 1 + d times the rest.
     steps = max(dtype.bits // 2, _COMMON_EXPONENT_BITS)
     *squares_used, last = _squares(base, steps + 1)
@@ -127,5 +89,5 @@ def integer_power(base: UOp, exponent: UOp) -> UOp:
 def _squares(base: UOp, count: int) -> list[UOp]:
     squares = [base]
     while len(squares) < count:
-        squares.append(_square(squares[-1]))
+        squares.append(squares[-1] * squares[-1])
     return squares

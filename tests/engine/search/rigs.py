@@ -7,9 +7,9 @@ from jitgrad.engine.pipeline import STAGING_PASSES, build_tiles
 from jitgrad.engine.search import Rig, Runner
 from jitgrad.engine.search.data import index_data
 from jitgrad.engine.search.judge import Judge
-from jitgrad.engine.search.task import Task
 from jitgrad.engine.search.trials import Bench
 from jitgrad.ir.payloads import Function
+from jitgrad.schedule.space import Task
 from tests.engine.running import VERIFY, job_for
 from tests.schedule.kernels import TARGET
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from jitgrad import ops
-from jitgrad.engine.search.moves import GRID_EDITS
+from jitgrad.engine.search.grid import GRID_EDITS
 from jitgrad.engine.search.race import clearly_faster
-from jitgrad.engine.search.space import Space
 from jitgrad.engine.search.strategies import beam_search, grid_search, tree_search
 from jitgrad.schedule.axes import Axes
 from jitgrad.schedule.loops import Kind
+from jitgrad.schedule.space import Space
 from jitgrad.settings import GRID_NAMES, Options
 from tests.engine.search.rigs import Model, judge_of, task_of
 from tests.schedule.kernels import kernels_of

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from jitgrad import ops
+from jitgrad.cpu.moves import moves_from
 from jitgrad.engine.pipeline import build_tiles
 from jitgrad.engine.search import Runner
 from jitgrad.engine.search.data import index_data, length_of, seeded, sizes_for
-from jitgrad.engine.search.moves import moves_from
-from jitgrad.engine.search.space import Space
 from jitgrad.engine.search.trials import Bench
 from jitgrad.errors import CompilerError
 from jitgrad.ir import Ops, dtypes
@@ -20,6 +19,7 @@ from jitgrad.ir.interpreter import run_kernel
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.axes import Axes
 from jitgrad.schedule.ranges import nodes_of
+from jitgrad.schedule.space import Space
 from tests.engine.running import VERIFY, param
 from tests.engine.search.rigs import rig_of, task_of
 from tests.schedule.kernels import kernels_of

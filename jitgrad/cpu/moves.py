@@ -1,4 +1,4 @@
-"""The steps of a search: given a schedule, its neighbours, each under a name that says what changed.
+"""The steps of a search on a CPU: given a schedule, its neighbours, each under a name that says what changed.
 
 A name means the same change wherever it is made, so that a search can learn which moves pay.
 """
@@ -6,19 +6,18 @@ A name means the same change wherever it is made, so that a search can learn whi
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
-from jitgrad.engine.devices import device_named
-from jitgrad.engine.search.space import Space
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import TRUE, upper
 from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load
 from jitgrad.schedule.cost import OP_COSTS
-from jitgrad.schedule.legality import MAX_RUN, longest
+from jitgrad.schedule.legality import MAX_RUN
 from jitgrad.schedule.loops import Kind, Place, Schedule
-from jitgrad.schedule.ranges import distance, points
+from jitgrad.schedule.ranges import distance, longest, points
+from jitgrad.schedule.space import Space
 
 Moves = Iterator[tuple[str, Schedule]]
 
@@ -32,9 +31,6 @@ MAX_COPY_GROWTH = 2
 
 def moves_from(space: Space, schedule: Schedule) -> dict[str, Schedule]:
     """The kinds of move take turns, so that a search that is cut short has tried the likeliest of each."""
-    if own := device_named(space.target.device).moves:
-        moves = own(space.kernel, schedule, space.target, space.task.constants)
-        return {name: changed for name, changed in moves if changed != schedule}
     kinds = (kind(space, schedule) for kind in (_CONTRACT_MOVES if schedule.contract else _SWEEP_MOVES))
     found: dict[Schedule, str] = {}
     for name, changed in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*kinds))):
@@ -92,7 +88,7 @@ def _contractions(space: Space, schedule: Schedule) -> Moves:
 
 def _vector_axes(space: Space, schedule: Schedule) -> Moves:
     present = space.vector_axes(schedule)
-    accesses = (*space.kernel.loads, *space.kernel.body.src)
+    accesses = space.kernel.accesses
     for axis in sorted(
         space.axes.all, key=lambda a: sum(points(e.src[1].ranges) for e in accesses if distance(e, a) > 1)
     ):
@@ -220,9 +216,8 @@ def _around_tile(space: Space, found: Contraction, present: Schedule, rows: UOp,
     """A fair schedule around a register tile, for other moves to refine."""
     right = found.operand_along(columns)
     left, output = found.other(right), space.kernel.body.src[0]
-    source = main_load(left)
     outer = sorted(space.axes.stored, key=lambda axis: (axis is columns, axis is rows, -distance(output, axis)))
-    reduced = sorted(found.reduced, key=lambda axis: (points([axis]) >= 8, -distance(source, axis) if source else 0))
+    reduced = found.reduced_as_in(left)
     schedule = replace(space.axes.plain_contraction(), serial=present.serial, prefetch=present.prefetch)
     schedule = schedule.reorder(*outer, tasks=True).reorder(*outer).reorder(*reduced)
     height, width = _shapes(space, rows, columns, space.lanes)[0]
@@ -259,27 +254,3 @@ def _as_sweep(space: Space, schedule: Schedule) -> Moves:
 
 _SWEEP_MOVES = (_unrolling, _tasks, _vector_axes, _sweep_stages, _orders, _contractions, _blocks, _switches)
 _CONTRACT_MOVES = (_register_tiles, _contract_stages, _blocks, _orders, _depths, _contractions, _as_sweep, _switches)
-
-
-# For a user's grid.
-
-
-def _rows(space: Space, schedule: Schedule, count: int) -> Schedule:
-    axis = space.row_axis(schedule)
-    return space.with_tile(schedule, axis, count) if axis else schedule
-
-
-def _vectors(space: Space, schedule: Schedule, rows: int | None = None, lanes: int | None = None) -> Schedule:
-    for axis in space.vector_axes(schedule):
-        schedule = space.with_tile(schedule, axis, rows, lanes)
-    return schedule
-
-
-GRID_EDITS: dict[str, Callable[[Space, Schedule, int], Schedule]] = {
-    "rows": _rows,
-    "vectors": _vectors,
-    "depth": Space.with_depth,
-    "lanes": lambda space, schedule, lanes: _vectors(space, schedule, lanes=lanes),
-    "tasks": Space.with_tasks,
-}
-"""In the order that they are made. One that does not apply to a kernel changes nothing."""

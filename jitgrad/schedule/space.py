@@ -1,24 +1,48 @@
-"""The schedules of one task: which are worth compiling, and edits that keep the rest of a schedule in step."""
+"""The schedules that a search may try for a kernel: which are worth compiling, and edits that keep one consistent."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from jitgrad.cpu.tasks import FORK_CYCLES, cut, tile_count
-from jitgrad.engine.search.task import Task
 from jitgrad.ir import Ops, UOp
+from jitgrad.ir.target import Target
 from jitgrad.schedule.axes import Axes
-from jitgrad.schedule.contraction import contiguous_axis, main_load
+from jitgrad.schedule.contraction import (
+    reduction_in_blocks,
+    transposed_against,
+    writing_axis,
+)
 from jitgrad.schedule.cost import OP_COSTS
-from jitgrad.schedule.legality import longest, objection, reduction_blocks, scratch_bytes, tile_rows, tile_size
+from jitgrad.schedule.legality import objection, reduction_blocks, scratch_bytes, tile_rows, tile_size
 from jitgrad.schedule.loops import Kind, Place, Schedule
-from jitgrad.schedule.ranges import extent_of, points
+from jitgrad.schedule.naming import kernel_name
+from jitgrad.schedule.plan import Kernel
+from jitgrad.schedule.ranges import extent_of, longest
+from jitgrad.schedule.tasks import FORK_CYCLES, cut, tile_count
 
 CODE_BUDGET = 2000
 """Instructions in one copy of a register tile's code. Beyond this LLVM takes tenths of a second."""
 SHARED_CYCLES = 20 * FORK_CYCLES
 """A longer kernel keeps its threads. Fewer could win only on a busy machine, and a winner is kept for good."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """`default` is the schedule to beat. Packing the `constants` costs nothing at each call."""
+
+    body: UOp
+    default: Schedule
+    target: Target
+    constants: frozenset[UOp] = frozenset()
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return Kernel(self.body)
+
+    def name(self, schedule: Schedule | None = None) -> str:
+        return kernel_name(self.body, schedule or self.default)
 
 
 class Space:
@@ -105,25 +129,18 @@ class Space:
         """Cut a contraction's reduction into even blocks of at most `depth` products, outer axes first."""
         if not schedule.contract:
             return schedule
-        room = max(depth, 1)
-        for axis in reversed(schedule.axes(Kind.REDUCE)):
-            parts = -(-longest(axis) // room)
-            block = -(-longest(axis) // parts) if isinstance(extent_of(axis), int) else min(room, longest(axis))
-            if parts > 1 and room >= 4 * self.lanes:  # whole vectors, for the copies along it
-                block = min(room, -(-block // self.lanes) * self.lanes)
-            schedule, room = schedule.tile(axis, block), room // block if parts == 1 else 1
+        for axis, block in reduction_in_blocks(schedule.axes(Kind.REDUCE), max(depth, 1), self.lanes).items():
+            schedule = schedule.tile(axis, block)
         unstaged = reduction_blocks(self.axes, schedule) > 1 and not schedule.stage_of(self.kernel.folds[0])
         return self.with_sums(schedule) if unstaged else schedule
 
-    def with_sums(self, schedule: Schedule, along: UOp | None = None) -> Schedule:
-        """Keep a contraction's sums in scratch, to write them along an axis: by default, as memory has them."""
+    def with_sums(self, schedule: Schedule) -> Schedule:
+        """Keep a contraction's sums in scratch, to write them as memory has them."""
         (columns,) = self.vector_axes(schedule)
-        stored = contiguous_axis(self.kernel.body.src[0])
-        along = along or (stored if stored and points([stored]) >= 4 else columns)
+        along = writing_axis(self.kernel.body.src[0], columns)
         return schedule.cache_write(self.kernel.folds[0], along, None if along is columns else columns)
 
     def with_copy(self, schedule: Schedule, value: UOp, place: Place, axis: UOp, panels: bool = False) -> Schedule:
         """Stage a value along an axis, by transposes if its source lies along another."""
-        source = contiguous_axis(main_load(value))
-        across = source if source and source is not axis and points([source]) >= 4 else None
+        across = transposed_against(value, axis)
         return schedule.cache_read(value, place, axis, tile_size(schedule, axis) if panels else None, across)
