@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitgrad.ir import DType, Ops, UOp, dtypes
-from jitgrad.ir.payloads import Variable, identity
+from jitgrad.ir.payloads import Variable
 from jitgrad.llvm.arithmetic import emit_elementwise
 from jitgrad.llvm.indices import shape_of
-from jitgrad.llvm.text import Code, constant, suffix_of, type_of
+from jitgrad.llvm.text import Code, suffix_of, type_of
 from jitgrad.llvm.values import Scopes, Value, broadcast_rows, lanes_of, row_count, row_indices
 
 _UNKNOWN = Variable("any")
@@ -28,6 +28,9 @@ def emit_reduce(scopes: Scopes, node: UOp, factors: Sequence[Value]) -> Value:
     """`factors` is the source alone, or the two sides of the product that it is."""
     op, dtype, source, shape = node.arg.op, node.dtype, shape_of(node.src[0]), shape_of(node)
     depth, lanes = scopes.place(*factors), lanes_of(source)
+    if running := scopes.known.get(UOp(Ops.CUMULATIVE, dtype, node.src, node.arg)):  # its last lane is the total
+        last = (f"extractelement {type_of(dtype, lanes)} {row}, i32 {lanes - 1}" for row in running.rows)
+        return Value([scopes.once(each, running.depth) for each in last], shape, running.depth)
     terms = list(zip(*(scopes.spread(factor, dtype, source) for factor in factors), strict=True))
     code = scopes.code(depth)
     groups: list[list[tuple[str, ...]]] = [[] for _ in range(row_count(shape))]
@@ -57,10 +60,14 @@ def emit_cumulative(scopes: Scopes, node: UOp, source: Value) -> Value:
     """Along the lanes, by doubling the distance at each step."""
     op, dtype, lanes, depth = node.arg.op, node.dtype, source.lanes, scopes.place(source)
     code, rows = scopes.code(depth), list(source.rows)
-    neutral = constant(dtype, identity(op, dtype), lanes)
     for shift in (1 << power for power in range(lanes.bit_length() - 1)):
-        shifted = [code.shuffle(dtype, lanes, neutral, row, range(lanes - shift, 2 * lanes - shift)) for row in rows]
-        rows = [_combine(scopes, code, op, dtype, pair, lanes) for pair in zip(shifted, rows, strict=True)]
+        # Turned, since LLVM shifts zeros in with an expand, which on AMD waits for what its register last held.
+        turned = [
+            code.shuffle(dtype, lanes, row, "poison", ((lane - shift) % lanes for lane in range(lanes))) for row in rows
+        ]
+        joined = [_combine(scopes, code, op, dtype, pair, lanes) for pair in zip(turned, rows, strict=True)]
+        picks = [lane + lanes * (lane >= shift) for lane in range(lanes)]
+        rows = [code.shuffle(dtype, lanes, *pair, picks) for pair in zip(rows, joined, strict=True)]
     return Value(rows, source.shape, depth)
 
 

@@ -65,11 +65,19 @@ def _order_of_least(keys: UOp, count: Index) -> UOp:
     blocks = affine.ceil_div(length, size)
     keys = _lengthened(keys, blocks * size)
     minima = nodes.drop_axes(nodes.reduce(Ops.MIN, nodes.reshape(keys, (rows, blocks, size)), (2,)), (2,))
-    best = nodes.narrow(_order(minima), 1, 0, count)
+    best = _least_of_fewer(minima, count)
     best = nodes.stored(_pick(best, _order(best.cast(dtypes.uint32))))  # as they lie, so that ties keep their order
     places = nodes.along(best, (rows, count, size), 0) * size + nodes.positions((rows, count, size), 2)
     candidates, places = (nodes.reshape(each, (rows, count * size)) for each in (_pick(keys, places), places))
-    return _pick(places, nodes.narrow(_order(candidates), 1, 0, count))
+    return _pick(places, _least_of_fewer(candidates, count))
+
+
+def _least_of_fewer(keys: UOp, count: Index) -> UOp:
+    """A second round of blocks pays where it leaves rows so short that none is merged."""
+    length = affine.upper(keys.shape[1])
+    if _LONGEST_COUNTED < length <= _LONGEST_COUNTED**2 // (2 * affine.upper(count)):
+        return _order_of_least(keys, count)
+    return nodes.narrow(_order(keys), 1, 0, count)
 
 
 @dataclass(frozen=True)
