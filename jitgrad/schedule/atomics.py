@@ -36,6 +36,8 @@ MAX_UPDATES = 2**36
 UPDATES_PER_SLOT = 256
 """Atomic operations on one address queue up, so busier places get several slots. Adding those up costs little."""
 MAX_COPIES = 1024
+FEW_SLOTS = 1 << 16
+"""So many are cleared and added up in a kernel's least time, so a small result has them for a few updates each."""
 _REASON = "threads share a scatter"
 
 
@@ -106,7 +108,8 @@ class _Scatter:
         """Sums gather in slots: some for each place, or where the updates are fewer, one for each of them."""
         size, index, dtype = self.memory.arg.size, index_of(self.index), self.memory.dtype
         density = points(self.axes) // max(estimate(size), 1)
-        copies = 1 << max(min(density // UPDATES_PER_SLOT, MAX_COPIES).bit_length() - 1, 0)
+        wanted = max(density // UPDATES_PER_SLOT, min(density // MAX_IN_TURN, FEW_SLOTS // max(estimate(size), 1)))
+        copies = 1 << max(min(wanted, MAX_COPIES).bit_length() - 1, 0)
         if copies == 1 and dtype.is_integer and dtype.bits >= 32:
             yield [self._write(self.memory, index, self.value, Write(atomic=Ops.ADD))]
         elif density:

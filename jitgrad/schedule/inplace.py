@@ -44,13 +44,18 @@ def drop_copies(plan: Plan) -> Plan:
 
 
 def _reads_before_copies(plan: Plan) -> Iterator[Step]:
-    """Send a scatter's values through a temporary if they come from what it overwrites, as in `x[1:] = x[:-1]`."""
+    """Send a scatter's values through a temporary if they come from what it overwrites, as in `x[1:] = x[:-1]`.
+
+    So too if they come from what another overwrites, since each of the two might have to wait for the other.
+    """
     steps, pairs = list(plan.steps), dict(plan.updates)
+    tables = {copy[0] for step in steps if (copy := _copied(step))}.intersection(pairs.values())
     for place, step in enumerate(steps):
         if isinstance(step, Kernel) and (copy := _copied(step)):
             (old, new), scatter = copy, steps[place + 1] if place + 1 < len(steps) else None
             is_kept = old in plan.inputs and old not in pairs.values()
-            if isinstance(scatter, Kernel) and scatter.writes == {new} and old in scatter.reads and not is_kept:
+            endangered = tables if old in tables else set() if is_kept else {old}
+            if isinstance(scatter, Kernel) and scatter.writes == {new} and scatter.reads & endangered:
                 early, steps[place + 1] = _through_temporary(scatter, scatter.body.src[0], plan)
                 yield early
             step = replace(step, alone=pairs.get(new) is old)

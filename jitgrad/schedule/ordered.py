@@ -11,6 +11,7 @@ from jitgrad.ir.payloads import Write
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.atomics import scatter_atomically
+from jitgrad.schedule.axes import Axes
 from jitgrad.schedule.contraction import contiguous_axis
 from jitgrad.schedule.cost import SERIAL_POINTS
 from jitgrad.schedule.plan import Kernel, Plan, Step, spill
@@ -86,10 +87,14 @@ def _scatter(kernel: Kernel, plan: Plan, target: Target) -> Iterator[Step]:
     """Each block of the updates adds into a wide copy of its own, and the copies are summed in turn."""
     (written,) = kernel.body.src
     memory, index, value, mask, *axes = written.src
+    if (row := _row_of(written)) and row in Axes(kernel).around_order and points(axes) > SERIAL_POINTS:
+        turned, value = spill(value, [axis for axis in axes if axis in value.ranges], plan)
+        yield Kernel.of(turned, like=kernel, reason="a scatter writes it by rows, and it lies by columns")
+        written = written.replace(src=(memory, index, value, mask, *axes))
     ordered, size, dtype = axes[: written.arg.ordered], memory.arg.size, _wide(Ops.ADD, memory.dtype)
     room = 2 * points(axes) // max(estimate(size), 1)
     parts = min(target.cores, room // 8, points(axes) // 4096)
-    if (row := _row_of(written)) and estimate(size) * dtype.itemsize > target.l2_bytes:
+    if row and estimate(size) * dtype.itemsize > target.l2_bytes:
         parts = 1
     pays = parts > 1 or (room and dtype is not memory.dtype)
     if not written.arg.accumulate or points(ordered) < MANY_COLLISIONS or not pays:

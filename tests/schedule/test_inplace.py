@@ -1,5 +1,7 @@
 """Updates write over their inputs, in an order that loses no old value."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -82,6 +84,20 @@ def test_live_buffers_never_overlap_in_the_arena(seed):
     assert arena.size < sum(sizes[key] for key in lives) / 2
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_buffers_that_keep_their_order_never_overlap_at_other_sizes(seed):
+    generator = np.random.default_rng(seed)
+    likely, sizes = generator.integers(1, 3000, (2, 40)).tolist()
+    steps = [generator.integers(max(n - 6, 0), n + 1, 3).tolist() for n in range(40)]
+    starts = {}
+    for key, lower in Arena([[(key, likely[key]) for key in step] for step in steps]).beneath().items():
+        starts[key] = max((starts[each] + sizes[each] for each in lower), default=0)
+    lives = {key: [n for n, step in enumerate(steps) if key in step] for key in starts}
+    for now in range(len(steps)):
+        alive = sorted((key for key, life in lives.items() if life[0] <= now <= life[-1]), key=starts.get)
+        assert all(starts[a] + sizes[a] <= starts[b] for a, b in pairwise(alive))
+
+
 @pytest.mark.parametrize(
     "build",
     [
@@ -93,3 +109,11 @@ def test_live_buffers_never_overlap_in_the_arena(seed):
 )
 def test_a_row_that_is_made_of_others_costs_a_few_rows(build):
     assert written(planned(build, randn(100, 64), updates=[(0, 0)])) <= 4 * 64
+
+
+def test_two_tables_that_take_each_others_rows_are_not_copied():
+    def build(a, b, rows):
+        return ops.index_add(a, 0, rows, ops.getitem(b, rows)), ops.index_add(b, 0, rows, ops.getitem(a, rows))
+
+    plan = planned(build, randn(100, 64), randn(100, 64, seed=1), np.array([3, 7]), updates=[(0, 0), (1, 1)])
+    assert written(plan) < 10 * 64

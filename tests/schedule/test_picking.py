@@ -9,6 +9,7 @@ from jitgrad import ops
 from jitgrad.engine.pipeline import build_tiles
 from jitgrad.ir import Ops, dtypes
 from jitgrad.schedule.loops import Kind
+from jitgrad.schedule.plan import Repeat
 from jitgrad.schedule.ranges import nodes_of, stride_of
 from tests.engine.running import TARGETS, VERIFY, job_for, randn, run_native, trace
 from tests.schedule.test_inplace import written
@@ -108,3 +109,19 @@ def test_what_is_gathered_along_its_rows_keeps_its_layout():
     plan = planned(lambda x: ops.interpolate(x, (150, 170), mode="bilinear"), randn(1, 3, 70, 80))
     stores = [store for kernel in plan.kernels() for store in kernel.body.src]
     assert all(stride_of(store, store.bound_ranges[-1]) == 1 for store in stores)
+
+
+def test_rows_that_lie_by_columns_are_turned_before_they_are_added():
+    def build(table, at, columns):
+        return ops.index_add(table, 0, at, ops.matrix_transpose(columns))
+
+    kernel = scatter_of(planned(build, randn(3000, 40), places(3000, 2000), randn(40, 2000)))
+    assert all(stride_of(load, axis) in (0, 1) for load in kernel.loads for axis in kernel.schedule.axes(Kind.VECTOR))
+
+
+def test_the_top_few_of_a_long_row_need_no_merging():
+    x = np.round(randn(3, 20_011) * 20)  # with many ties
+    plan = planned(lambda x: ops.places_of_top(x, 7, -1, True), x)
+    assert not any(isinstance(step, Repeat) for step in plan.steps)
+    found = run(lambda x: ops.places_of_top(x, 7, -1, True), x)
+    np.testing.assert_array_equal(found, np.argsort(-x, kind="stable")[:, :7])
