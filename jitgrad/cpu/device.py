@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jitgrad.cpu.blocks import ALIGNMENT
 from jitgrad.cpu.heuristics import propose_schedule
-from jitgrad.cpu.launch import load_program
+from jitgrad.cpu.launch import Table
 from jitgrad.cpu.memory import Buffer, download, upload
 from jitgrad.cpu.moves import moves_from
 from jitgrad.cpu.targets import host_target
@@ -29,7 +29,7 @@ DEVICE = Device(
     runs=_runs,
     compile=Compilation,
     load=Library,
-    load_program=load_program,
+    loader=lambda steps: Table(steps).load,
     storage=Buffer,
     alignment=ALIGNMENT,
     download=download,

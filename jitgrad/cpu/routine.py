@@ -78,8 +78,7 @@ class Field(IntEnum):
     KIND = 0
     SUBJECT = 1  # a launch's kernel, a jump's distance in bytes, a requirement's message, or a host call's function
     TASKS = 2
-    THREADS = 3
-    OPERANDS = 4
+    OPERANDS = 3
 
 
 def _first_address(code: Procedure, items: Word) -> Word:
@@ -209,10 +208,11 @@ def walk(code: Procedure, table: Word, workspace: Word, start: Word) -> None:
             following.set(following + 2 * WORD_BYTES)
         code.leave_if(kind == Kind.HOST)
         with code.when(kind == Kind.LAUNCH):
-            pool, threads, tasks = table[Header.POOL], step[Field.THREADS], step[Field.TASKS]
+            pool, tasks = table[Header.POOL], step[Field.TASKS]
+            threads = tasks.at_most(table[Header.THREADS])
             with code.when(threads == 1):
                 code.call(subject, operands, 0, tasks, scratch)
-            with code.when(threads != 1):
+            with code.when(threads > 1):
                 code.call(pool[Pool.SHARE_OUT], pool, threads, subject, operands, tasks, scratch)
         with code.when(kind != Kind.LAUNCH), code.when(operands[0].byte() == 0):
             code.leave_if(kind == Kind.REQUIRE)

@@ -57,7 +57,7 @@ class Stopwatch:
     @cached_property
     def linked(self) -> list[Any]:
         """The steps that are timed."""
-        return [step for step in self.program.steps if not isinstance(step, Jump | Require)]
+        return [step for step in self.program.without_variables().steps if not isinstance(step, Jump | Require)]
 
     def steps(self, replan: Callable[[Job], Plan] = plan_function) -> list[Step]:
         """What those were made from.

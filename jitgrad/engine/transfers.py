@@ -1,4 +1,4 @@
-"""Takes a blueprint's host call with its sizes. Gives the Python function that the device's routine calls for it.
+"""Takes a blueprint's host call. Gives the Python function that the device's routine calls for it.
 
 MPI works on the CPU's buffers in place. A GPU's are copied to the host and back.
 """
@@ -6,19 +6,30 @@ MPI works on the CPU's buffers in place. A GPU's are copied to the host and back
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
 from jitgrad.engine.blueprint import HostCall
 from jitgrad.engine.devices import CPU
 from jitgrad.engine.world import Tensors, World, world
-from jitgrad.ir.affine import evaluate
+from jitgrad.ir import Ops, UOp
+from jitgrad.ir.affine import evaluate, node_of
+from jitgrad.ir.uop import toposort
 from jitgrad.runtime.device import Device
 
 
-def host_function(step: HostCall, sizes: Mapping[str, int], device: Device) -> Callable[[int, int], None]:
-    """It takes the addresses of the source and of the result."""
+def host_function(step: HostCall, device: Device) -> tuple[Callable[..., None], list[UOp]]:
+    """The function, and the sizes whose values it takes after the addresses of the source and of the result."""
+    extents = [each.arg.size for each in step.operands]
+    extents += (extent for bucket in step.transfer.tensors for _, shape in bucket for extent in shape)
+    sizes = [node for node in toposort(map(node_of, extents)) if node.op is Ops.SIZE]
+    names = [node.arg.name for node in sizes]
+    at = lru_cache(lambda values: _transfer(step, dict(zip(names, values, strict=True)), device))
+    return lambda source, result, *values: at(values)(source, result), sizes
+
+
+def _transfer(step: HostCall, sizes: Mapping[str, int], device: Device) -> Callable[[int, int], None]:
     ranks, transfer = world(), step.transfer
     assert ranks is not None
     source_bytes, result_bytes = (evaluate(each.arg.size, sizes) * each.dtype.itemsize for each in step.operands)

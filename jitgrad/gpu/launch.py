@@ -28,6 +28,7 @@ _ADDRESSES_ONLY = frozenset({int})
 
 def load_program(program: Program) -> Callable[..., None]:
     """Each argument of the function is an `int` address on the card, or a C-contiguous buffer that is only read."""
+    program = program.without_variables()
     queue: Callable[[tuple[Any, ...], list[int]], None]
     if any(isinstance(step, Jump | HostCall) for step in program.steps):
         queue = _Stopping(program).walk

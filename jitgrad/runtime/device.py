@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from jitgrad.ir import UOp
 from jitgrad.ir.target import Target
-from jitgrad.runtime.program import Launch, Program
+from jitgrad.runtime.program import Launch, Program, Step
 from jitgrad.runtime.storage import Storage
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.plan import Kernel
@@ -62,7 +62,8 @@ class Device:
     compile: Callable[[str, Target, int], Compilation]
     """Takes a module's LLVM IR, and how many threads may help."""
     load: Callable[[bytes], Library]
-    load_program: Callable[[Program], Callable[..., None]]
+    loader: Callable[[Sequence[Step]], Callable[[Program], Callable[..., None]]]
+    """Takes some steps, and gives what loads any program that has those."""
     storage: type[Storage]
     alignment: int
     download: Callable[[NDArray[Any], int], None]
@@ -76,3 +77,6 @@ class Device:
     """A kernel of one task, whose operands are the addresses of the clock's last reading and of a tally. It reads the
     clock anew, and adds the nanoseconds since then to the tally's first word and 1 to its second."""
     residency: Callable[[Launch], Residency | None]
+
+    def load_program(self, program: Program) -> Callable[..., None]:
+        return self.loader(program.steps)(program)

@@ -1,13 +1,23 @@
-"""A compiled function as the steps that a device runs. Sizes are bound: every number here is an `int`."""
+"""A compiled function as the steps that a device runs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jitgrad.ir.payloads import TensorMap
 from jitgrad.ir.tiles import TileKernel
+
+
+class Variable(int):
+    """As an operand's offset or a launch's tasks, it stands for the program's value of that number."""
+
+    __slots__ = ()
+
+
+def value_of(number: int, values: Sequence[int]) -> int:
+    return values[number] if type(number) is Variable else number
 
 
 class Operand(NamedTuple):
@@ -86,3 +96,22 @@ class Program:
     """What must outlive the program: the libraries that hold its kernels."""
     timed: Callable[..., None] | None = None
     """Takes the calls in its place while anything is recording."""
+    values: Sequence[int] = ()
+    """Those of the variables. The steps are the same at all run-time sizes."""
+
+    def without_variables(self) -> Program:
+        def bound(step: Step) -> Step:
+            def word(operand: Operand) -> Operand:
+                return Operand(operand.base, value_of(operand.offset, self.values))
+
+            match step:
+                case Launch():
+                    operands = tuple(map(word, step.operands))
+                    return Launch(step.address, operands, value_of(step.tasks, self.values), step.needs)
+                case HostCall():
+                    return HostCall(step.function, tuple(map(word, step.operands)))
+                case Require():
+                    return Require(word(step.flag), step.message)
+            return Jump(step.to, step.unless and word(step.unless))
+
+        return replace(self, steps=tuple(map(bound, self.steps)), values=()) if self.values else self

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import pairwise
 from typing import Generic, TypeVar
 
 ALIGNMENT = 64
@@ -21,8 +22,8 @@ class Arena(Generic[Key]):
         self.offsets: dict[Key, int] = {}
         self.size = 0
         self._gaps: list[tuple[int, int]] = []
-        uses = [dict(step) for step in steps]
-        last = {key: place for place, step in enumerate(uses) for key in step}
+        uses = self._uses = [dict(step) for step in steps]
+        last = self._last = {key: place for place, step in enumerate(uses) for key in step}
         for place, step in enumerate(uses):
             for key, size in step.items():
                 if key not in self.offsets:
@@ -30,6 +31,25 @@ class Arena(Generic[Key]):
             for key, size in step.items():
                 if last[key] == place and size:
                     self._release(self.offsets[key], self.offsets[key] + aligned(size))
+
+    def beneath(self) -> dict[Key, list[Key]]:
+        """From the lowest buffer up, each with those that are at some time the next below it. None may be empty.
+
+        At other sizes too no buffers overlap, if each starts past the ends of those.
+        """
+        offset = self.offsets.__getitem__
+        beneath: dict[Key, list[Key]] = {key: [] for key in sorted(self.offsets, key=offset)}
+        alive: list[Key] = []
+        for place, step in enumerate(self._uses):
+            for key in step:
+                if alive[(rank := bisect.bisect_left(alive, offset(key), key=offset)) : rank + 1] != [key]:
+                    alive.insert(rank, key)
+                    for lower, upper in pairwise(alive[max(rank - 1, 0) : rank + 2]):
+                        beneath[upper].append(lower)
+            for key in step:
+                if self._last[key] == place:
+                    del alive[bisect.bisect_left(alive, offset(key), key=offset)]
+        return beneath
 
     def _take(self, size: int) -> int:
         """The start of the smallest gap that fits; or else of the last gap, if it can grow."""

@@ -7,6 +7,7 @@ import jitgrad as jg
 from jitgrad import Tensor, nn, optim
 from jitgrad.engine import compile_function
 from jitgrad.engine.link import Linker
+from jitgrad.runtime.program import Operand
 from jitgrad.settings import current_options
 from jitgrad.tensor.transforms.jit import trace_function
 from tests.tensor.helpers import assert_close, compiling_at_most, interpreted, values
@@ -193,7 +194,8 @@ def test_checkpoints_save_memory():
         function = trace_function(jg.grad(loss), ([values(8, 8)] * 8, values(512, 8)), {})[0]
         compiled = compile_function(function, current_options())
         routine = compiled.blueprint.routine
-        return Linker(compiled.blueprint, {}, compiled.job.target).arena(routine.steps, set(routine.arguments)).size
+        places = dict.fromkeys(routine.arguments, Operand(0))
+        return Linker(compiled.blueprint, compiled.job.target, routine.steps, places, 1).program({}).arena_bytes
 
     assert arena_bytes(jg.checkpoint) < arena_bytes(lambda f: f) / 2
 
