@@ -138,7 +138,7 @@ def estimate_work(order: Sequence[UOp]) -> dict[UOp, Work]:
         elif (
             node.op is Ops.CONCAT
             and not flags[0]
-            and (is_stack(node) or _has_light_parts([below[s] for s in node.src]))
+            and (is_stack(node) or _is_rolled(node) or _has_light_parts([below[s] for s in node.src]))
         ):
             work[node] = Work(cost // len(below) + 1)
         elif node.op in (Ops.GATHER, Ops.CHECK):
@@ -172,6 +172,11 @@ def _shared(work: Work) -> Work:
 def _has_light_parts(parts: Collection[Work]) -> bool:
     """A few parts that are little more than loads, such as an image and its repeated edges, are read where they lie."""
     return len(parts) <= 3 and all(part.cost <= 2 * LOAD_COST for part in parts)
+
+
+def _is_rolled(node: UOp) -> bool:
+    """Whether a CONCAT is of two slices of one value. If that is stored, they are read where they lie."""
+    return len(node.src) == 2 and all(part.op is Ops.SHRINK and part.src == node.src[0].src for part in node.src)
 
 
 def _size(node: UOp) -> int:

@@ -15,7 +15,7 @@ from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail, spill
 from jitgrad.schedule.ranges import dense_offset, extent_of, load, nodes_of, ranges_over, store
 
 
-def _copied(step: Step) -> tuple[UOp, UOp] | None:
+def copied(step: Step) -> tuple[UOp, UOp] | None:
     """The source and destination of a kernel that only copies one whole buffer to another."""
     if isinstance(step, Kernel) and len(step.body.src) == 1 and not step.is_ordered:
         destination, index, value, mask, *axes = step.body.src[0].src
@@ -35,7 +35,7 @@ def drop_copies(plan: Plan) -> Plan:
     renamed: dict[UOp, UOp] = {}
     kept: list[Step] = []
     for place, step in reversed(list(enumerate(steps))):
-        copy = _copied(step)
+        copy = copied(step)
         if copy and copy[0] not in fixed and last_use[copy[0]] == place == first_use[copy[1]]:
             renamed[copy[0]] = renamed.get(copy[1], copy[1])
         else:
@@ -49,9 +49,9 @@ def _reads_before_copies(plan: Plan) -> Iterator[Step]:
     So too if they come from what another overwrites, since each of the two might have to wait for the other.
     """
     steps, pairs = list(plan.steps), dict(plan.updates)
-    tables = {copy[0] for step in steps if (copy := _copied(step))}.intersection(pairs.values())
+    tables = {copy[0] for step in steps if (copy := copied(step))}.intersection(pairs.values())
     for place, step in enumerate(steps):
-        if isinstance(step, Kernel) and (copy := _copied(step)):
+        if isinstance(step, Kernel) and (copy := copied(step)):
             (old, new), scatter = copy, steps[place + 1] if place + 1 < len(steps) else None
             is_kept = old in plan.inputs and old not in pairs.values()
             endangered = tables if old in tables else set() if is_kept else {old}
@@ -90,7 +90,7 @@ def update_in_place(plan: Plan) -> Plan:
     if not plan.updates:
         return plan
     pairs = dict(plan.updates)
-    unchanged = {step for step in plan.steps if (copy := _copied(step)) and pairs.get(copy[1]) is copy[0]}
+    unchanged = {step for step in plan.steps if (copy := copied(step)) and pairs.get(copy[1]) is copy[0]}
     order = _order(list(_reads_apart(plan, unchanged)), pairs, unchanged)
     steps = [step.renamed(pairs) for step in order if not (step in unchanged and next(iter(step.writes)) in pairs)]
     for output, old in plan.updates:
@@ -109,7 +109,8 @@ def _overwrites_safely(step: Step, output: UOp, old: UOp) -> bool:
     if not isinstance(step, Kernel) or step.is_ordered or any(old in nodes_of(node, Ops.MEMORY) for node in step.folds):
         return False
     written = [each for each in step.body.src if each.src[0] is output]
-    same_sweep = len({frozenset(each.bound_ranges) for each in step.body.src}) == 1
+    sweeps = {frozenset(e.bound_ranges) for e in step.body.src if e in written or old in nodes_of(e, Ops.MEMORY)}
+    same_sweep = len(sweeps) == 1
     return (
         same_sweep and len(written) == 1 and all(e.src[1] is written[0].src[1] for e in step.loads if e.src[0] is old)
     )

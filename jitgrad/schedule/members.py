@@ -8,7 +8,7 @@ member. What the members share, such as the count of the turns, every block comp
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from jitgrad.ir import Ops, UOp
@@ -32,6 +32,7 @@ from jitgrad.schedule.cost import OP_COSTS
 from jitgrad.schedule.packing import constant_buffers
 from jitgrad.schedule.plan import BLOCK, Group, Kernel, Plan, Turns
 from jitgrad.schedule.ranges import (
+    bytes_touched,
     dense_offset,
     estimate,
     is_fixed,
@@ -90,14 +91,8 @@ def _whole_periods(access: UOp, axis: UOp, period: int) -> Index | None:
     rest = index_of(access.src[1]) - step * index_of(axis)
     whole = from_terms({product: n // period for product, n in terms_of(rest).items() if product and n % period == 0})
     rest -= whole * period
-    slacks = [
-        0,
-        *(
-            index
-            for each in conditions_of(access.src[2 + (access.op is Ops.STORE)])
-            if (index := tested_index(each)) is not None
-        ),
-    ]
+    tested = map(tested_index, conditions_of(access.src[3 if access.op is Ops.STORE else 2]))
+    slacks = [0, *(index for index in tested if index is not None)]  # none is negative where the access happens
     low, high = max(lower(rest - slack) for slack in slacks), min(upper(rest + slack) for slack in slacks)
     return whole + low // period if high - low // period * period < step else None
 
@@ -149,29 +144,20 @@ def _find_members(kernels: Sequence[Kernel], target: Target) -> Members | None:
     return None
 
 
-def _bytes_touched(accesses: Iterable[UOp]) -> int:
-    most: dict[UOp, int] = {}
-    for memory, index, *_ in (access.src for access in accesses):
-        most[memory] = max(most.get(memory, 0), min(points(index.ranges), estimate(memory.arg.size)))
-    return sum(count * memory.dtype.itemsize for memory, count in most.items())
-
-
 def _block_size(members: Members, target: Target) -> int | None:
     """How many members make a block: one for each core, or less so that it fits the cache. None if blocks lose."""
     count, cores = members.count, target.cores
-    accesses = [
-        (e, e is written or axis in e.ranges) for written, axis in members.axes.items() for e in _accesses(written)
-    ]
-    own, weights = (_bytes_touched(e for e, is_own in accesses if is_own is wanted) for wanted in (True, False))
+    accesses = [(each, axis) for written, axis in members.axes.items() for each in _accesses(written)]
+    own = bytes_touched(access for access, axis in accesses if axis in access.src[1].ranges)
+    weights = bytes_touched(access for access, axis in accesses if axis not in access.src[1].ranges)
     least = MANY_ROWS if weights > target.l2_bytes * 3 // 4 else 1
     blocks = cores * max(1, min(-(-4 * own // (cores * target.l2_bytes)), count // (cores * MANY_ROWS)))
     block = -(-count // blocks)
     block = -(-block // target.vector_bytes) * target.vector_bytes if block > 4 * target.vector_bytes else block
     shortest = min(period * memory.dtype.itemsize for memory, period in members.periods.items()) * block // count
     is_even = 3 * block * cores <= 4 * count or weights + own <= target.l2_bytes // 4
-    return (
-        block if least <= block < count and is_even and (shortest >= RUN_BYTES or own > shortest * RUN_BYTES) else None
-    )
+    shares_few_lines = shortest >= RUN_BYTES or own > shortest * RUN_BYTES
+    return block if least <= block < count and is_even and shares_few_lines else None
 
 
 class _Blocks:
@@ -250,7 +236,7 @@ def suits_one_core(body: Plan, target: Target) -> bool:
     kernels = [kernel for kernel in body.kernels() if not kernel.writes <= constants]
     if any(is_open(node) for kernel in kernels for node in kernel.nodes if node.op is Ops.RANGE):
         return False
-    touched = _bytes_touched(access for kernel in kernels for access in _accesses(kernel.body))
+    touched = bytes_touched(access for kernel in kernels for access in _accesses(kernel.body))
     return touched <= target.l2_bytes // 2 and all(_work(k.body.src, target) < MAX_LONE_WORK for k in kernels)
 
 

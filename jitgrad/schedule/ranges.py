@@ -146,6 +146,14 @@ def distance(access: UOp, axis: UOp) -> int:
     return 2**62 if stride is None else abs(estimate(stride))
 
 
+def bytes_touched(accesses: Iterable[UOp]) -> int:
+    """How much memory some LOADs and STOREs are likely to reach."""
+    most: dict[UOp, int] = {}
+    for memory, index, *_ in (access.src for access in accesses):
+        most[memory] = max(most.get(memory, 0), min(points(index.ranges), estimate(memory.arg.size)))
+    return sum(count * memory.dtype.itemsize for memory, count in most.items())
+
+
 def nodes_of(root: UOp, *ops: Ops) -> list[UOp]:
     return [node for node in root.toposort() if node.op in ops]
 

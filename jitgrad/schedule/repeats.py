@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from jitgrad.ir import UOp
-from jitgrad.schedule.inplace import _copied
+from jitgrad.schedule.inplace import copied
 from jitgrad.schedule.plan import Kernel, Plan, Repeat, Step
 from jitgrad.schedule.ranges import estimate
 
@@ -58,7 +58,7 @@ def _copies_back(body: Plan) -> dict[UOp, tuple[UOp, Step]]:
     """By its source, the destination and the step of each copy at a body's end."""
     writers, found = Counter(memory for step in body.steps for memory in step.writes), {}
     for step in reversed(body.steps):
-        if (copy := _copied(step)) is None or copy[0] in body.inputs:
+        if (copy := copied(step)) is None or copy[0] in body.inputs:
             break
         if writers[copy[1]] == 1 and estimate(copy[1].arg.size) >= MIN_ALTERNATED:
             found[copy[0]] = copy[1], step

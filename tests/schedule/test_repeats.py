@@ -14,7 +14,7 @@ from jitgrad.ir.uop import sink
 from jitgrad.ops.control import Branch, Scan, call, function_of, without_leaves
 from jitgrad.schedule import members
 from jitgrad.schedule.contraction import Contraction
-from jitgrad.schedule.inplace import _copied
+from jitgrad.schedule.inplace import copied
 from jitgrad.schedule.loops import Kind
 from jitgrad.schedule.plan import Group, Repeat
 from tests.engine.running import assert_close, expected, job_for, param, randn, trace
@@ -210,7 +210,7 @@ def test_a_stencil_is_not_copied_back(steps, side):
 
     arrays = randn(side, side), randn(side, side, seed=1), randn(steps, seed=2)
     (loop,) = loops(planned(lambda u, v, rates: scan(step, [u, v], rates), *arrays))
-    assert loop.turns == steps // 2 and not any(map(_copied, loop.body.steps))
+    assert loop.turns == steps // 2 and not any(map(copied, loop.body.steps))
 
 
 def test_a_light_turn_stays_on_one_core():
@@ -226,3 +226,20 @@ def test_thin_products_of_the_slices_are_done_ahead(batch, in_loop, reverse):
 
     plan = planned(lambda h, xs, w: scan(step, [h], xs, w, reverse=reverse), *recurrent_arrays(batch, steps=9))
     assert products(loops(plan)[0].body) == in_loop
+
+
+def test_rolls_of_a_stored_value_are_not_copied():
+    def build(x):
+        column = ops.add(ops.add(x, ops.roll(x, 1, axis=0)), ops.roll(x, -1, axis=0))
+        return ops.add(ops.add(column, ops.roll(column, 1, axis=1)), ops.roll(column, -1, axis=1))
+
+    cells = np.random.default_rng(0).integers(0, 256, (90, 693), np.uint8)
+    assert len(planned(build, cells).steps) == 2
+
+
+def test_a_total_is_updated_in_place_beside_a_reduction():
+    def build(total, x):
+        sums = ops.sum(ops.exp(x), axis=1, keepdims=True)
+        return ops.add(total, ops.divide(x, sums)), sums
+
+    assert len(planned(build, randn(30, 50), randn(30, 50, seed=1), updates=[(0, 0)]).steps) == 1

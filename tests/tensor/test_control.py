@@ -218,3 +218,21 @@ def test_checkpoints_save_memory():
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_an_eager_call_sees_what_has_changed_since_the_last():
+    settings = {}
+
+    def run(x):
+        def loss(row):
+            def step(carry, item):
+                return settings["change"](carry * settings["scale"] + item * settings["weight"]), None
+
+            return jg.scan(step, 0.0, row)[0]
+
+        return jg.vmap(jg.grad(loss))(x).numpy()
+
+    x = jg.Tensor(np.ones((2, 3), np.float32))
+    for sign, scale, weight in [(1, 2.0, 1), (1, 2.0, 1), (1, 2.0, 5), (1, 3.0, 5), (-1, 3.0, 5), (1, 2.0, 1)]:
+        settings.update(change=jg.positive if sign > 0 else jg.negative, scale=scale, weight=jg.Tensor(weight * 1.0))
+        np.testing.assert_array_equal(run(x), [sign * weight * (sign * scale) ** np.arange(2, -1, -1)] * 2)
