@@ -207,6 +207,9 @@ class SweepPlanner:
     def _tiles_per_task(self, sizes: Mapping[UOp, int]) -> dict[UOp, int]:
         """For each axis that is cut into tasks."""
         outer = self.axes.around_order if points(self.axes.around_order) >= self.target.cores else self.axes.rows
+        row = contiguous_axis(written := self.kernel.body.src[0]) if self.axes.in_order else None
+        if row and points([row]) * written.src[0].dtype.itemsize < PAGE_BYTES // 4:
+            outer -= {row}  # threads would take the cache lines of each scattered row from one another
         parallel = {axis: sizes[axis] for axis in self.order if axis in outer}
         waiting = sum(points(load.ranges) * load.dtype.itemsize for load in self.streamed) / MEMORY_BYTES_A_CYCLE
         cycles = max(self.cycles, waiting, 1)

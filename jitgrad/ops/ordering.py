@@ -73,9 +73,10 @@ def _order_of_least(keys: UOp, count: Index) -> UOp:
 
 
 def _least_of_fewer(keys: UOp, count: Index) -> UOp:
-    """A second round of blocks pays where it leaves rows so short that none is merged."""
-    length = affine.upper(keys.shape[1])
-    if _LONGEST_COUNTED < length <= _LONGEST_COUNTED**2 // (2 * affine.upper(count)):
+    """A second round of blocks pays where it spares a merge or many comparisons, and leaves none to merge."""
+    rows, length = map(affine.upper, keys.shape)
+    is_long = length > _LONGEST_COUNTED or rows * length * length > 4 * _FEW_COMPARISONS
+    if is_long and length <= _LONGEST_COUNTED**2 // (2 * affine.upper(count)):
         return _order_of_least(keys, count)
     return nodes.narrow(_order(keys), 1, 0, count)
 
