@@ -75,14 +75,14 @@ def sparse_embedding(draw: Draw) -> Case:
     """A step of matrix factorisation, which changes only the rows that it has read."""
 
     def program(xp, w, ratings, users, items):
-        user, item = w["users"][0][users], w["items"][0][items]
+        user, item = w["users"][0][users], w["films"][0][items]
         error = (user * item).sum(axis=1) - ratings
         xp.add_rows(w, "users", users, -0.05 * error[:, None] * item)
-        xp.add_rows(w, "items", items, -0.05 * error[:, None] * user)
+        xp.add_rows(w, "films", items, -0.05 * error[:, None] * user)
         return (error * error).mean()
 
     batch, rows, width = draw.job(4000), draw.near(200_000), draw.width(64)
-    weights = {name: (Values((rows, width), -0.2, 0.2),) for name in ("users", "items")}
+    weights = {name: (Values((rows, width), -0.2, 0.2),) for name in ("users", "films")}
     inputs = (Values((batch,)), labels(rows, batch), labels(rows, batch))
     return Case(program, inputs, 1, 0, weights, updates=True, has_gradient=False, without=LOOPS)
 
