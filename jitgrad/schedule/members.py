@@ -251,12 +251,9 @@ def separate_members(plan: Plan, counter: UOp, turns: Index, target: Target, fin
     written = list(dict.fromkeys(each.src[0] for each in stores))
     work, ranges = _work(stores, target), nodes_of(sink(stores), Ops.RANGE)
     is_sized = all(isinstance(memory.arg.size, int) for memory in written if memory not in plan.inputs)
-    if not is_sized or any(map(is_open, ranges)):
+    if work < MIN_TURN_WORK or work * estimate(turns) < MIN_LOOP_WORK or not is_sized or any(map(is_open, ranges)):
         return plan
-    members = (
-        _find_members(kernels, target) if work >= max(MIN_TURN_WORK, MIN_LOOP_WORK / max(estimate(turns), 1)) else None
-    )
-    if not members or not (block := _block_size(members, target)):
+    if not (members := _find_members(kernels, target)) or not (block := _block_size(members, target)):
         return plan
     blocks = _Blocks(plan, members, block, written)
     if sum(each.arg.size * each.dtype.itemsize for each in blocks.local.values()) > target.max_scratch_bytes // 2:
