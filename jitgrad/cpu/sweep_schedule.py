@@ -17,6 +17,7 @@ from jitgrad.schedule.contraction import contiguous_axis, main_load, streamed_ma
 from jitgrad.schedule.cost import HEAVY, OP_COSTS
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule, Stage
 from jitgrad.schedule.ranges import (
+    bytes_touched,
     estimate,
     extent_of,
     is_open,
@@ -168,6 +169,8 @@ class SweepPlanner:
         else:
             wanted = 8 if sums and weight <= HEAVY // 2 else 4
         most, vectors = max(1, min(fitting, wanted)), tile_count(axis, self.costs.lanes)
+        if self.costs.lanes > 16 and any(axis in load.src[2].ranges for load in self.kernel.loads):
+            most = max(1, min(most, vectors // 8))  # the tile at each end has masks, which are slow for so many lanes
         swept = axis in self.axes.stored and any(axis in node.bound_ranges for node in self.kernel.folds)
         if swept and kept_extent(axis) < upper(extent_of(axis)):
             return min(most, 2)  # a row of unknown length may be short, and each sweep ends in a whole masked tile
@@ -212,7 +215,8 @@ class SweepPlanner:
             outer -= {row}  # threads would take the cache lines of each scattered row from one another
         parallel = {axis: sizes[axis] for axis in self.order if axis in outer}
         waiting = sum(points(load.ranges) * load.dtype.itemsize for load in self.streamed) / MEMORY_BYTES_A_CYCLE
-        cycles = max(self.cycles, waiting, 1)
+        spread = any(bytes_touched([load]) >= self.target.l2_bytes // 4 for load in self.kernel.loads)
+        cycles = max(self.cycles, waiting, 2 * FORK_CYCLES * spread, 1)  # so much lies in several cores' caches
         counts = cut(parallel, tasks_wanted(cycles, self.target))
         for axis, size in parallel.items() if any(map(is_open, parallel)) else ():
             tiles = tile_count(axis, size)
