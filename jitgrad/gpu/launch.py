@@ -1,4 +1,4 @@
-"""From a `Program` to a function that queues it on the GPU. The host takes part only in host calls and loops' tests."""
+"""From a `Program` to a function that queues it on the GPU. The host takes part only in host calls and loops."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from jitgrad.errors import LateInterrupt
 from jitgrad.gpu.checks import launch_check
 from jitgrad.gpu.driver import Driver, on_card
 from jitgrad.gpu.graphs import Bases, Run
+from jitgrad.gpu.loops import Loop, launch_turn
 from jitgrad.gpu.memory import ALIGNMENT, IDLE_SHARE, INLINE_BYTES, GpuBuffer, download, upload
 from jitgrad.gpu.parameters import Parameters, base_number
 from jitgrad.ir import dtypes
@@ -50,15 +51,29 @@ def load_program(program: Program) -> Callable[..., None]:
 
 
 @on_card
-def _run_of(card: Driver, steps: Sequence[Step], arguments: int) -> Run:
-    launches, guard = [], _NO_GUARD
+def _run_of(card: Driver, steps: Sequence[Step], arguments: int, flag: Operand | None = None) -> Run:
+    return Run(card, _launches(card, steps, arguments, flag, repeats=False))
+
+
+@on_card
+def _loop_of(card: Driver, steps: Sequence[Step], arguments: int, flag: Operand | None) -> Loop:
+    return Loop(card, _launches(card, steps, arguments, flag, repeats=True))
+
+
+def _launches(
+    card: Driver, steps: Sequence[Step], arguments: int, flag: Operand | None, repeats: bool
+) -> list[Parameters]:
+    """With a `flag` they end in a loop's test. If they are its pass, which `repeats`, the guard is already in use."""
+    launches, guard = [], _GUARD if repeats else _NO_GUARD
     for step in steps:
         if isinstance(step, Require):
             launches.append(Parameters(card, launch_check(step, _GUARD), guard, arguments))
             guard = _GUARD
         elif isinstance(step, Launch) and step.tasks:
             launches.append(Parameters(card, step, guard, arguments))
-    return Run(card, launches)
+    if flag:
+        launches.append(Parameters(card, launch_turn(card, flag, _GUARD, repeats), guard, arguments))
+    return launches
 
 
 class _Workspace:
@@ -127,23 +142,31 @@ def _needs_host(step: Step) -> bool:
     return isinstance(step, HostCall) or (isinstance(step, Jump) and step.unless is not None)
 
 
+def _path(steps: Sequence[Step], start: int) -> tuple[list[Step], int]:
+    """The steps that run from `start` without the host, and the number of the step after them."""
+    end, passed = start, []
+    while end < len(steps) and not _needs_host(step := steps[end]):
+        passed.append(step)
+        end = step.to if isinstance(step, Jump) else end + 1
+    return passed, end
+
+
 class _Stopping:
     """Other threads queue their work between its runs, so each call has a workspace of its own.
 
-    A run goes on to the next host call or decision, so a loop's body and its condition are one launch.
+    A run goes on to the next host call or decision, so a loop's body and its condition are one launch. If that is the
+    loop's own decision, the card makes it.
     """
 
     def __init__(self, program: Program) -> None:
         self.program, steps = program, program.steps
         stops = [(n, step) for n, step in enumerate(steps) if _needs_host(step)]
-        self.runs: dict[int, tuple[Run, int]] = {}
+        starts = {0, *(n + 1 for n, _ in stops), *(step.to for _, step in stops if isinstance(step, Jump))}
+        paths = {start: _path(steps, start) for start in starts}
+        flags = {n: step.unless for n, step in stops if isinstance(step, Jump) and paths[n + 1][1] == n}
+        self.loops = {n: _loop_of(paths.pop(n + 1)[0], program.arguments, flag) for n, flag in flags.items()}
+        self.runs = {n: (_run_of(path, program.arguments, flags.get(end)), end) for n, (path, end) in paths.items()}
         """By the number of its first step: each run, and the number of the step that ends it."""
-        for start in {0, *(n + 1 for n, _ in stops), *(step.to for _, step in stops if isinstance(step, Jump))}:
-            end, passed = start, []
-            while end < len(steps) and not _needs_host(step := steps[end]):
-                passed.append(step)
-                end = step.to if isinstance(step, Jump) else end + 1
-            self.runs[start] = _run_of(passed, program.arguments), end
 
     def walk(self, arguments: tuple[Any, ...], last: list[int]) -> None:
         workspace, flag, steps = _Workspace(), np.empty((), np.bool_), self.program.steps
@@ -158,8 +181,12 @@ class _Stopping:
             if isinstance(step := steps[end], HostCall):
                 step.function(*map(address, step.operands))
                 run, end = self.runs[end + 1]
+                continue
+            assert isinstance(step, Jump) and step.unless
+            if loop := self.loops.get(end):
+                loop.finish(bases, address(_GUARD))
+                run, end = self.runs[step.to]
             else:
-                assert isinstance(step, Jump) and step.unless
                 download(flag, address(step.unless))
                 run, end = self.runs[end + 1 if flag else step.to]
         _queue(run, bases, last)

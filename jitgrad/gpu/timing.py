@@ -35,6 +35,13 @@ done:
 _LAP = """
 define ptx_kernel void @lap(ptr addrspace(1) %guard, ptr addrspace(1) %last, ptr addrspace(1) %tally) {{
   {wait}
+  %unguarded = icmp eq ptr addrspace(1) %guard, null
+  br i1 %unguarded, label %read, label %guarded
+guarded:
+  %word = load i32, ptr addrspace(1) %guard, align 4
+  %going = icmp eq i32 %word, 0
+  br i1 %going, label %read, label %done
+read:
   %now = call i64 @llvm.nvvm.read.ptx.sreg.globaltimer()
   %before = load i64, ptr addrspace(1) %last, align 8
   %old = load <2 x i64>, ptr addrspace(1) %tally, align 16
@@ -43,6 +50,8 @@ define ptx_kernel void @lap(ptr addrspace(1) %guard, ptr addrspace(1) %last, ptr
   %new = add <2 x i64> %old, %added
   store <2 x i64> %new, ptr addrspace(1) %tally, align 16
   store i64 %now, ptr addrspace(1) %last, align 8
+  br label %done
+done:
   ret void
 }}
 """

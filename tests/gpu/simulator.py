@@ -126,7 +126,15 @@ def _require(earlier, flag, guard, report, number):
             ctypes.c_int64.from_address(report).value = number
 
 
+def _turn(earlier, flag, guard, again):
+    if not _is_set(earlier):
+        state = (ctypes.c_int64 * 2).from_address(_host(guard))
+        state[:] = not ctypes.c_bool.from_address(_host(flag)).value, (state[1] + 1) * again
+
+
 def _lap(guard, last, tally):
+    if _is_set(guard):
+        return
     last, tally = (np.ctypeslib.as_array((ctypes.c_int64 * 2).from_address(_host(each))) for each in (last, tally))
     now = time.perf_counter_ns()
     tally += now - last[0], 1
@@ -160,10 +168,8 @@ class Function:
 
     def run(self, tasks, scratch_bytes, packed):
         words = struct.unpack(f"{len(packed) // 8}q", packed)
-        if self.name == "require":
-            _require(*words)
-        elif self.name == "lap":
-            _lap(*words)
+        if own := {"require": _require, "turn": _turn, "lap": _lap}.get(self.name):
+            own(*words)
         elif not _is_set(words[0]):
             operands = [word if word < 1 << 40 else _host(word) for word in words[1:]]
             scratch, kernel = Block(scratch_bytes + 1), _KERNEL(self.library.address(self.name))

@@ -11,7 +11,7 @@ import jitgrad as jg
 import jitgrad.nn.functional as F
 from jitgrad import nn, optim
 from jitgrad.engine.devices import target_named
-from jitgrad.gpu import checks, timing
+from jitgrad.gpu import checks, loops, timing
 from jitgrad.gpu.parameters import maps_offset
 from jitgrad.gpu.targets import TARGETS, Card, target_of
 from jitgrad.llvm.loader import assembly
@@ -44,7 +44,7 @@ def test_an_unknown_target_lists_those_of_both_devices():
 def test_the_runtimes_kernels_assemble(name, tmp_path):
     target = TARGETS[name]
     assert cubin_of(
-        assembly(checks.kernel_text(target) + timing.PAUSE + timing.lap_text(target), target),
+        assembly(checks.kernel_text(target) + timing.PAUSE + timing.lap_text(target) + loops.turn_text(target), target),
         target,
         tmp_path,
     )

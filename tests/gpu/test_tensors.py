@@ -12,6 +12,7 @@ import jitgrad as jg
 import jitgrad.nn.functional as F
 from jitgrad import Tensor, nn, optim
 from jitgrad.errors import DeviceError
+from jitgrad.gpu import loops
 from tests.gpu import simulator
 from tests.tensor.helpers import assert_close, compiling_at_most, values
 
@@ -251,6 +252,23 @@ def test_while_loop(run):
     count, last = run(halve)(cuda(X))
     assert_on("cuda", last, abs(X) / 2 ** count.item())
     assert count.item() == halve(Tensor(X))[0].item()
+
+
+def test_a_loop_stops_in_time_however_many_passes_the_last_call_made():
+    count_up = jg.jit(lambda x, limit: jg.while_loop(lambda s: s[0] < limit, lambda s: (s[0] + 1, s[1] + 2), (0, x)))
+    for limit in (100, 100, 3, 0, 700, 101):
+        count, total = count_up(cuda([0, 1]), cuda(limit))
+        assert (count.item(), total.tolist()) == (limit, [2 * limit, 2 * limit + 1])
+
+
+@simulated
+def test_a_loop_as_long_as_the_last_waits_once(monkeypatch):
+    monkeypatch.setattr(loops, "MOST_SECONDS", 1e6)
+    function, x = jg.jit(lambda x: jg.scan(lambda total, row: (total * row, None), x[0], x)[0]), cuda(values(100, 3))
+    function(x).numpy()
+    before = simulator.counts["wait"]
+    function(x)
+    assert simulator.counts["wait"] == before + 1
 
 
 def test_nested_loops_that_index():

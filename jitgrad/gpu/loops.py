@@ -1,0 +1,100 @@
+"""Loops that the host does not wait for at each pass.
+
+A pass ends with a kernel of one thread that reads the loop's condition. When that fails it sets the call's guard, so
+the passes that were queued beyond the last one return at once. The host queues as many as it expects, and then looks.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from jitgrad.gpu.driver import Driver, on_card
+from jitgrad.gpu.graphs import Bases, Run
+from jitgrad.gpu.library import builtin_kernel
+from jitgrad.gpu.memory import download
+from jitgrad.gpu.parameters import Parameters
+from jitgrad.ir.target import Target
+from jitgrad.llvm.frames import wait_for_earlier_kernels
+from jitgrad.runtime.program import Launch, Operand
+
+KERNELS_PER_GRAPH = 32
+"""Short passes are joined up to this many kernels, beside which the gap between two graphs is small."""
+MOST_SECONDS = 0.05
+"""Of work queued at once, since Ctrl-C must wait for it."""
+MOST_PASSES = 256
+"""Queued at once. Those past a loop's end cost about a microsecond a kernel."""
+
+_TEXT = """
+define ptx_kernel void @turn(ptr addrspace(1) %earlier, ptr addrspace(1) %flag, ptr addrspace(1) %guard, i64 %again) {{
+  {wait}
+  %unguarded = icmp eq ptr addrspace(1) %earlier, null
+  br i1 %unguarded, label %test, label %later
+later:
+  %before = load i32, ptr addrspace(1) %earlier, align 4
+  %going = icmp eq i32 %before, 0
+  br i1 %going, label %test, label %done
+test:
+  %byte = load i8, ptr addrspace(1) %flag, align 1
+  %ended = icmp eq i8 %byte, 0
+  %word = zext i1 %ended to i64
+  store i64 %word, ptr addrspace(1) %guard, align 8
+  %tally = getelementptr i64, ptr addrspace(1) %guard, i64 1
+  %old = load i64, ptr addrspace(1) %tally, align 8
+  %more = add i64 %old, 1
+  %passes = mul i64 %more, %again
+  store i64 %passes, ptr addrspace(1) %tally, align 8
+  br label %done
+done:
+  ret void
+}}
+"""
+
+
+def turn_text(target: Target) -> str:
+    """The kernel leaves two words at the guard: whether the loop has ended, and its passes so far."""
+    return _TEXT.format(wait="\n".join(wait_for_earlier_kernels(target)))
+
+
+@cache
+def _kernel(card: Driver) -> Any:
+    return builtin_kernel(turn_text(card.target), "turn")
+
+
+def launch_turn(card: Driver, flag: Operand, guard: Operand, again: bool) -> Launch:
+    """The test before a loop's first pass, or `again` after each."""
+    return Launch(_kernel(card), (flag, guard, Operand("literal", int(again))), 1)
+
+
+class Loop:
+    """`launches` are one pass, all of it guarded. A call is expected to make as many passes as the last one did."""
+
+    def __init__(self, card: Driver, launches: Sequence[Parameters]) -> None:
+        self.joined = max(KERNELS_PER_GRAPH // len(launches), 1)
+        self.one, self.several = Run(card, launches), Run(card, [*launches] * self.joined)
+        self.expected, self.most = 0, 1
+
+    def finish(self, bases: Bases, guard: int) -> None:
+        """Return when the loop has ended. Its first test has been queued."""
+        state, ended, done = np.empty(2, np.int64), 0, 0
+        passes = min(self.expected, self.most)
+        while not ended:
+            start, before = time.perf_counter(), done
+            _queue_passes(self, bases, passes)
+            download(state, guard)
+            ended, done = state.tolist()
+            if done > before:
+                self.most = min(int(MOST_SECONDS * (done - before) / (time.perf_counter() - start)) + 1, MOST_PASSES)
+            passes = min(max(self.expected - done, done // 4 + 1), self.most)
+        self.expected = done
+
+
+@on_card
+def _queue_passes(card: Driver, loop: Loop, bases: Bases, passes: int) -> None:
+    for run, count in zip((loop.several, loop.one), divmod(passes, loop.joined), strict=True):
+        for _ in range(count):
+            run.queue(bases, [])
