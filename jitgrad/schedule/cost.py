@@ -12,12 +12,12 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import TRUE, ranges_of, terms_of, upper
+from jitgrad.ir.affine import TRUE, ranges_of, upper
 from jitgrad.ir.opcodes import ELEMENTWISE, MATHS, MOVEMENT
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
-from jitgrad.ir.uop import Origin, toposort
-from jitgrad.schedule.elements import Element
+from jitgrad.ir.uop import Origin
+from jitgrad.schedule.elements import MAX_DIVISIONS, Element, divisions_in
 from jitgrad.schedule.movement import INDEX_MAPS
 from jitgrad.schedule.ranges import TINY_EXTENT, estimate, is_tiny, narrowed, points, ranges_over
 
@@ -35,9 +35,6 @@ MAX_NODES = 600
 WIDEST_TILE = 256
 """Of a contraction on a GPU."""
 MAX_FOLDS = 12
-MAX_DIVISIONS = 8
-"""Reshapes that cut across each other nest divisions, which soon cost more than a copy."""
-_DIVISIONS = (Ops.IDIV, Ops.IMOD)
 SERIAL_POINTS = 1 << 16
 """Below this many elements, sharing a kernel out among threads gains too little to shape it for."""
 OP_COSTS = {
@@ -208,7 +205,7 @@ def reason_to_store(node: UOp, uses: Collection[Use], work: Work, target: Target
         return None  # its source takes half the memory, and tensor cores need that
     if node.op is Ops.CONCAT and work.reduces:
         return "each part is written in its place"
-    if node.src and any(_divisions(use.element) > MAX_DIVISIONS for use in uses):
+    if node.src and any(divisions_in(use.element.at) > MAX_DIVISIONS for use in uses):
         return "its reader's index has grown too tangled"
     if node.op is Ops.PAD and any(use.role is Role.OPERAND and evaluations(use) > size for use in uses):
         return "a contraction reads its padding many times"
@@ -243,11 +240,6 @@ def _feeds_many_blocks(use: Use) -> bool:
 
 def _has_room_for_fold(use: Use) -> bool:
     return use.site.takes_folds and use.site.folds < MAX_FOLDS and use.role is not Role.OPERAND
-
-
-def _divisions(element: Element) -> int:
-    atoms = [atom for place in element.at for product in terms_of(place) for atom in product if atom.op in _DIVISIONS]
-    return sum(node.op in _DIVISIONS for node in toposort(atoms)) if atoms else 0
 
 
 def _largest_below(node: UOp) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from operator import sub
@@ -19,14 +19,20 @@ from jitgrad.ir.affine import (
     node_of,
     nonnegative,
     ranges_of,
+    terms_of,
     within,
 )
 from jitgrad.ir.bounds import unwrapped_bounds
 from jitgrad.ir.opcodes import MOVEMENT
 from jitgrad.ir.payloads import Index, Shape
 from jitgrad.ir.shapes import with_extent
+from jitgrad.ir.uop import toposort
 from jitgrad.schedule.movement import INDEX_MAPS
 from jitgrad.schedule.ranges import estimate, fold, ranges_over
+
+MAX_DIVISIONS = 8
+"""Reshapes that cut across each other nest divisions, as do rounds of a hash. An index with more is not simplified."""
+_DIVISIONS = (Ops.IDIV, Ops.IMOD)
 
 
 class Element(NamedTuple):
@@ -119,6 +125,11 @@ def _zero_outside(inside: UOp, value: UOp) -> UOp:
     return inside.where(value, UOp.const(value.dtype, 0))
 
 
+def divisions_in(indices: Iterable[Index]) -> int:
+    atoms = [atom for place in indices for product in terms_of(place) for atom in product if atom.op in _DIVISIONS]
+    return sum(node.op in _DIVISIONS for node in toposort(atoms)) if atoms else 0
+
+
 def exact_index(value: UOp) -> Index | None:
     """The index that an integer expression equals, if it is made of ranges and sizes."""
     if value.op is Ops.CAST and value.src[0].dtype is dtypes.int64 and value.bounds == value.src[0].bounds:
@@ -142,19 +153,17 @@ def _as_index_arithmetic(node: UOp, values: list[UOp]) -> UOp | None:
     indices = [index for value in values if (index := exact_index(value)) is not None]
     if len(indices) < len(values) or (node.op is Ops.MUL and all(value.ranges for value in values)):
         return None
-    if node.op not in (Ops.LE, Ops.LT):
-        bounds = unwrapped_bounds(UOp(node.op, node.dtype, values))
-        if (
-            not node.dtype.is_integer
-            or bounds is None
-            or bounds[0] < node.dtype.lowest
-            or bounds[1] > node.dtype.highest
-        ):
-            return None
+    if divisions_in(indices) > MAX_DIVISIONS or (node.op not in (Ops.LE, Ops.LT) and _may_wrap(node, values)):
+        return None
     result = _INDEX_RULES[node.op](*indices)
     if result is None or isinstance(result, UOp):
         return result
     return UOp.const(node.dtype, result) if isinstance(result, int) else node_of(result).cast(node.dtype)
+
+
+def _may_wrap(node: UOp, values: list[UOp]) -> bool:
+    bounds = unwrapped_bounds(UOp(node.op, node.dtype, values)) if node.dtype.is_integer else None
+    return bounds is None or bounds[0] < node.dtype.lowest or bounds[1] > node.dtype.highest
 
 
 _INDEX_OPS = (Ops.CONST, Ops.RANGE, Ops.SIZE, Ops.AFFINE, Ops.IDIV, Ops.IMOD)

@@ -1,9 +1,15 @@
 """Graphs that repeat a step many times give kernels of bounded size, whatever the step."""
 
+import numpy as np
 import pytest
 
+import jitgrad as jg
 from jitgrad import ops
+from jitgrad.ir import Ops
+from jitgrad.rewrite import Pass
 from jitgrad.schedule.cost import MAX_NODES
+from jitgrad.schedule.elements import MAX_DIVISIONS
+from jitgrad.schedule.ranges import nodes_of
 from tests.engine.running import randn
 from tests.schedule.test_kernel_counts import planned
 
@@ -44,3 +50,20 @@ def test_a_python_loop_over_slices_compiles_its_step_once(constants):
 
     plan = planned(build, randn(40, 20, 33), randn(40, 33, 33) / 10, constants=constants)
     assert len({kernel.canonical()[0].body for kernel in (*plan.preparation, *plan.kernels())}) <= 6
+
+
+@pytest.mark.parametrize("turn", [lambda i: (i * 7 + 3) % 997, lambda i: i // 3 + i % 5 * 7 + i % 11])
+def test_rounds_of_arithmetic_on_positions_do_not_grow_one_index(turn):
+    def hashed(xp, table):
+        places = xp.arange(1000)
+        for _ in range(40):
+            places = turn(places)
+        return table[places]
+
+    def few_divisions(plan, job):
+        assert all(len(nodes_of(kernel.body, Ops.IDIV, Ops.IMOD)) <= 2 * MAX_DIVISIONS for kernel in plan.kernels())
+        return plan
+
+    table = np.arange(1000, dtype=np.float32)
+    function = jg.jit(lambda table: hashed(jg, table), passes=Pass("count", "schedule", few_divisions))
+    np.testing.assert_array_equal(function(table).numpy(), hashed(np, table))
