@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from jitgrad import hints, ops
 from jitgrad.ir import dtypes
+from jitgrad.ops import nodes
 from jitgrad.ops.arguments import as_shape, broadcast_shape, require_broadcast
 from jitgrad.tensor import Tensor
 from jitgrad.tensor.creation import asarray
+from jitgrad.tensor.lifting import lift
 from jitgrad.tensor.random import get_state, set_state
 
 __all__ = [
@@ -26,6 +28,7 @@ __all__ = [
 _GAMMA_TRIES = 8  # each fails less than once in 20, so all fail less than once in 10**10
 
 integers = Tensor.randint
+_checked = lift(nodes.check)
 
 if not TYPE_CHECKING:  # which would take every name for one of the module's
     __getattr__ = hints.module_getattr(__name__)
@@ -148,11 +151,14 @@ def multinomial(p: Any, num_samples: int, replacement: bool = False) -> Tensor:
     weights = asarray(p).detach()
     if not weights.shape or not weights.shape[-1]:
         raise ValueError(f"multinomial: weights of shape {weights.shape} have no classes to draw")
+    weights = _checked(weights, weights >= 0, "multinomial: a weight is negative or NaN")
     if not replacement:
         if num_samples > weights.shape[-1]:
             raise ValueError(f"multinomial: cannot draw {num_samples} of {weights.shape[-1]} without replacement")
         return _with_gumbel_noise(weights.log(), weights.shape).topk(num_samples).indices
     ends = weights.cumulative_sum(-1, dtypes.float64)
+    total = ends[..., -1:]
+    ends = _checked(ends, (total > 0) & total.isfinite(), "multinomial: the weights sum to 0 or to infinity")
     points = Tensor.rand((*ends.shape[:-1], num_samples), dtype=ends.dtype, device=ends.device) * ends[..., -1:]
     if ends.ndim == 1:
         return ends.searchsorted(points, side="right")

@@ -73,3 +73,12 @@ def test_parameters_broadcast_and_get_gradients():
 def test_bad_parameters(name, arguments):
     with pytest.raises(ValueError, match=f"^{name}: "):
         getattr(random, name)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("weights", "replace", "message"),
+    [([1.0, -1.0], False, "negative or NaN"), ([np.nan, 1.0], True, "negative or NaN"), ([0, 0], True, "sum to 0")],
+)
+def test_weights_that_give_no_class_are_refused(weights, replace, message):
+    with pytest.raises(IndexError, match=message):
+        random.choice(2, 1, replace, weights).numpy()
