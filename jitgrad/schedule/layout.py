@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence, Set
 
-from jitgrad.ir import UOp
-from jitgrad.ir.affine import index_of, terms_of
+from jitgrad.ir import Ops, UOp
+from jitgrad.ir.affine import atoms_of, coefficient_of, index_of
 from jitgrad.ir.target import Target
 from jitgrad.schedule.contraction import Contraction, main_load
-from jitgrad.schedule.ranges import estimate, extent_of, stride_of
+from jitgrad.schedule.ranges import distance, estimate, extent_of, stride_of
 
 LAST_AXIS_BIAS = 0.95
 """Row-major order is kept unless another saves this much, since readers that reshape prefer it."""
@@ -16,10 +16,11 @@ LAST_AXIS_BIAS = 0.95
 
 def _pitch(access: UOp, axis: UOp) -> int:
     """How far apart the elements along an axis lie, or those of the source's axis that it picks from."""
-    if (stride := stride_of(access, axis)) is not None:
-        return abs(estimate(stride))
-    terms = terms_of(index_of(access.src[1])).items()
-    return max(abs(coefficient) for product, coefficient in terms if any(axis in atom.ranges for atom in product))
+    index = index_of(access.src[1])
+    atoms = [atom for atom in atoms_of(index) if axis in atom.ranges]
+    if len(atoms) == 1 and atoms[0].op not in (Ops.IDIV, Ops.IMOD):
+        return abs(estimate(coefficient_of(index, atoms[0])))
+    return distance(access, axis)
 
 
 def choose_order(

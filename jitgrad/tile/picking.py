@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import all_of, ceil_div, index_of, minimum, node_of, upper
+from jitgrad.ir.affine import all_of, ceil_div, from_terms, index_of, minimum, node_of, ranges_of, terms_of, upper
 from jitgrad.ir.payloads import Index
 from jitgrad.schedule.contraction import contiguous_axis
-from jitgrad.schedule.ranges import dense_strides, extent_of, nodes_of, offset, points, stride_of
+from jitgrad.schedule.ranges import dense_strides, estimate, extent_of, is_fixed, nodes_of, offset, points, stride_of
 from jitgrad.tile.builder import CACHE_LINE, Builder, State, expand, positions, shape_of
 from jitgrad.tile.scope import Scope
 from jitgrad.tile.walk import Binding
@@ -18,6 +18,8 @@ PREFETCH_BYTES = 4096
 """How far ahead to fetch: what one core reads while memory answers, with some to spare."""
 MOST_LINES = 12
 """Of a row. The processor has seen by then that it is read in order, and fetches the rest itself."""
+SPARSE = 8
+"""A load that takes fewer than one in so many of an image's pixels skips rows, which the processor cannot foresee."""
 LISTED_STEPS = 1024
 """Their list stays in the first cache, and the few rows at its start that come unfetched count for little."""
 WRITES_A_STEP = 8
@@ -58,29 +60,64 @@ def _spilled(builder: Builder, tile: UOp, shape: tuple[int, ...]) -> Callable[[I
 
 def picked_rows(nodes: Iterable[UOp]) -> list[tuple[UOp, UOp]]:
     """The loads and stores of whole rows whose places come from memory, each with the range along its rows."""
-    accesses = [(node, contiguous_axis(node)) for node in nodes if node.op in (Ops.LOAD, Ops.STORE)]
+    accesses = [
+        (node, contiguous_axis(node) or _sampling_axis(node)) for node in nodes if node.op in (Ops.LOAD, Ops.STORE)
+    ]
     picked = [(node, run) for node, run in accesses if run and any(e.ranges for e in nodes_of(node.src[1], Ops.LOAD))]
     return [(node, run) for node, run in picked if not nodes_of(node.src[1], Ops.FOLD)]
 
 
+def _sampling_axis(access: UOp) -> UOp | None:
+    """The range along which a load picks the same few places from each row, as in shrinking an image severalfold."""
+    terms = terms_of(index_of(access.src[1]))
+    axes = ranges_of(from_terms({product: 1}) for product, coefficient in terms.items() if coefficient == 1)
+    is_sparse = estimate(access.src[0].arg.size) >= SPARSE * points(access.src[1].ranges)
+    return next(filter(is_fixed, axes), None) if access.op is Ops.LOAD and len(axes) == 1 and is_sparse else None
+
+
 def fetch_rows(scope: Scope, rows: Sequence[tuple[UOp, UOp]], coming: Callable[[int], Index] | None = None) -> None:
-    """Fetch the rows that a later step of the scope's axis picks. `coming` gives the step that is so many ahead."""
-    axis, parent = scope.axis, scope.parent
-    if axis is None or parent is None:
-        return
-    for access, run in rows:
+    """Fetch what a later step picks of the rows whose places the scope's axis settles.
+
+    `coming` gives that axis's step so many ahead, if it skips some.
+    """
+    for access, run in {(each.src[0], _row_start(each, run)): (each, run) for each, run in rows}.values():
         needed = access.src[1].ranges - {run}
-        if run in scope.bindings or not needed <= scope.bindings.keys() or stride_of(access, axis) is not None:
+        if run in scope.bindings or scope.axis not in needed or not needed <= scope.bindings.keys():
             continue
-        if shape_of(*(scope.bindings[each].index for each in needed)):
-            continue
-        line = CACHE_LINE // access.src[0].dtype.itemsize
-        lines = min(-(-(points([run]) - 1) // line) + 1, MOST_LINES)
-        ahead, last = PREFETCH_BYTES // (CACHE_LINE * lines), scope.index(extent_of(axis)) - 1
-        step = coming(ahead) if coming else minimum(scope.bindings[axis].index + ahead, last)
-        start = parent.bind(axis, Binding(step, step)).bind(run, Binding(0, 0)).index(index_of(access.src[1]))
+        picking = [axis for axis in scope.bindings if axis in needed and stride_of(access, axis) is None]
+        lanes = shape_of(*(scope.bindings[axis].index for axis in needed))[-1:]
+        if picking and lanes in ((), (1,)) and not shape_of(*(scope.bindings[axis].index for axis in picking)):
+            _fetch_row(scope, access, run, picking[-1], coming if picking[-1] is scope.axis else None)
+
+
+def _fetch_row(scope: Scope, access: UOp, run: UOp, axis: UOp, coming: Callable[[int], Index] | None) -> None:
+    builder, memory, is_dense = scope.builder, access.src[0], stride_of(access, run) is not None
+    line = CACHE_LINE // memory.dtype.itemsize
+    lines = min(-(-(points([run]) - 1) // line) + 1, MOST_LINES)
+    ahead, last = PREFETCH_BYTES // (CACHE_LINE * lines) if is_dense else 1, scope.index(extent_of(axis)) - 1
+    step = coming(ahead) if coming else minimum(scope.bindings[axis].index + ahead, last)
+
+    def place(along: Index) -> Index:
+        later = Scope(builder)
+        for each, binding in (scope.bindings | {axis: Binding(step, step), run: Binding(along, along)}).items():
+            later = later.bind(each, binding)
+        return later.index(index_of(access.src[1]))
+
+    def fetch(number: Index, state: State) -> State:
+        builder.prefetch(memory, start + number * line)
+        return state
+
+    start = place(0)
+    if is_dense:
         for number in range(lines):
-            scope.builder.prefetch(access.src[0], start + min(number * line, points([run]) - 1))
+            builder.prefetch(memory, start + min(number * line, points([run]) - 1))
+    else:
+        builder.loop(0, minimum((place(extent_of(run) - 1) - start) // line + 1, points([run])), fetch)
+
+
+def _row_start(access: UOp, run: UOp) -> Index:
+    terms = terms_of(index_of(access.src[1])).items()
+    return from_terms({product: c for product, c in terms if not any(run in atom.ranges for atom in product)})
 
 
 def walk_where(scope: Scope, axis: UOp, mask: UOp, body: Callable[[Scope, Callable[[int], Index]], None]) -> None:

@@ -125,3 +125,8 @@ def test_the_top_few_of_a_long_row_need_no_merging():
     assert not any(isinstance(step, Repeat) for step in plan.steps)
     found = run(lambda x: ops.places_of_top(x, 7, -1, True), x)
     np.testing.assert_array_equal(found, np.argsort(-x, kind="stable")[:, :7])
+
+
+def test_an_image_that_shrinks_severalfold_has_its_rows_fetched_early():
+    (*_, kernel) = planned(lambda x: ops.interpolate(x, (70, 90), mode="bilinear"), randn(1, 2, 400, 500)).kernels()
+    assert nodes_of(build_tiles(kernel, TARGET, VERIFY).body, Ops.PREFETCH)
