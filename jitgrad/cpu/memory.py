@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any, Self
+import mmap
+from contextlib import suppress
+from typing import IO, Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +15,11 @@ from jitgrad.cpu.blocks import POOL
 from jitgrad.ir import DType
 from jitgrad.runtime.pool import Pool
 from jitgrad.runtime.storage import Storage, copy_converted
+
+LEAST_MAPPED_BYTES = 4 << 20
+"""A mapping holds a file descriptor, of which a process often has only 1,024. A smaller file is read in about 1 ms."""
+
+_addresses: WeakKeyDictionary[mmap.mmap, int] = WeakKeyDictionary()
 
 
 class Buffer(Storage):
@@ -61,6 +69,21 @@ class Mapped(Buffer):
     def view(self) -> NDArray[Any]:
         """A read-only array over the file."""
         return self.array.view()
+
+
+def map_file(file: IO[bytes]) -> memoryview:
+    """The whole of an open file that is not empty, to be read only."""
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    _addresses[mapping] = np.frombuffer(mapping, np.uint8).ctypes.data
+    return memoryview(mapping)
+
+
+def release_pages(address: int, size: int) -> None:
+    """If those bytes lie in a mapped file, give their memory back to the system. Reading them fetches them again."""
+    for mapping in filter(None, (reference() for reference in _addresses.keyrefs())):
+        if 0 <= (offset := address - _addresses[mapping]) < len(mapping):
+            with suppress(OSError):  # The process may have locked its memory.
+                mapping.madvise(mmap.MADV_DONTNEED, offset - offset % mmap.PAGESIZE, size + offset % mmap.PAGESIZE)
 
 
 def download(array: NDArray[Any], address: int) -> None:

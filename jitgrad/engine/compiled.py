@@ -7,7 +7,9 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import starmap
+from typing import Any
 
+from jitgrad.cpu.memory import release_pages
 from jitgrad.engine import plain, store
 from jitgrad.engine.blueprint import Blueprint, Check, Step
 from jitgrad.engine.devices import CPU, device_named, running_target
@@ -25,7 +27,7 @@ from jitgrad.ir.payloads import Function
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import toposort
 from jitgrad.rewrite.graph import without_collector
-from jitgrad.runtime.program import Operand
+from jitgrad.runtime.program import HostCall, Launch, Operand
 from jitgrad.runtime.recording import phase
 from jitgrad.schedule.plan import Plan
 from jitgrad.schedule.rangeify import Updates
@@ -34,6 +36,8 @@ from jitgrad.settings import Options
 CACHED_FUNCTIONS = 64
 """The functions compiled last keep their code even if nothing else refers to them."""
 CACHED_BINDINGS = 256
+RELEASED_BYTES = 64 << 10
+"""A smaller weight is packed in less time than releasing its pages takes."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,9 @@ class Compiled:
                     f"size {node.arg.name} must be from {node.vmin} to {node.vmax}, not {sizes.get(node.arg.name)}"
                 )
         linker, prepare, prepared_bytes = self._linked = self._linked or self._link(sizes)
-        call = self._load(linker, sizes, False)
+        program = linker.program(sizes)
+        stopwatch = Stopwatch(program, self.job, self.plan, sizes, False)
+        call = stopwatch.report if self.job.options.debug >= 2 else linker.load(replace(program, timed=stopwatch))
         outputs = tuple((result.dtype, tuple(evaluate(n, sizes) for n in result.shape)) for result in self._outputs)
         checked = partial(_call_and_wait, call, linker.device.synchronize) if self._defers else call
         return Executable(outputs, call, checked, prepare, prepared_bytes)
@@ -109,15 +115,21 @@ class Compiled:
             prepared = {buffer: Operand(last, offset) for buffer, offset in offsets.items()}
             return Linker(self.blueprint, self.job.target, steps, places | prepared, last + bool(offsets))
 
-        prepare = self._load(linker(routine.preparation, len(self.job.function.params)), sizes, True) if size else None
+        prepare = self._preparing(linker(routine.preparation, len(self.job.function.params)), sizes) if size else None
         return linker(routine.steps, len(routine.arguments)), prepare, size
 
-    def _load(self, linker: Linker, sizes: dict[str, int], prepares: bool) -> Callable[..., None]:
-        program = linker.program(sizes)
-        stopwatch = Stopwatch(program, self.job, self.plan, sizes, prepares)
-        if self.job.options.debug >= 2 and not prepares:
-            return stopwatch.report
-        return linker.load(replace(program, timed=stopwatch))
+    def _preparing(self, linker: Linker, sizes: dict[str, int]) -> Callable[..., None]:
+        """Each weight of a mapped file leaves memory as soon as it is packed, so no model is there twice."""
+        program, inputs = linker.program(sizes), self.blueprint.routine.arguments
+        steps: list[Any] = []
+        for step in program.steps:
+            steps.append(step)
+            for operand in step.operands if isinstance(step, Launch) and linker.device is CPU else ():
+                if isinstance(operand.base, int) and operand.base in self.job.constants:
+                    size = evaluate(inputs[operand.base].arg.size, sizes) * inputs[operand.base].dtype.itemsize
+                    steps += [HostCall(release_pages, (operand, Operand("literal", size)))] * (size >= RELEASED_BYTES)
+        stopwatch = Stopwatch(program, self.job, self.plan, sizes, True)
+        return linker.device.load_program(replace(program, steps=tuple(steps), timed=stopwatch))
 
 
 def _call_and_wait(call: Callable[..., None], wait: Callable[[], None], *arguments: object) -> None:

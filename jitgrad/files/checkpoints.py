@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jitgrad.cpu.memory import Mapped
+from jitgrad.cpu.memory import LEAST_MAPPED_BYTES, Mapped, map_file
 from jitgrad.engine.atomic import replacing
 from jitgrad.files.header import Entry, Header, read_header
 from jitgrad.files.nesting import OUTLINE, flatten, nest
@@ -22,9 +21,6 @@ from jitgrad.tensor.lazy.placement import default_device, usable
 from jitgrad.tensor.lazy.terms import stored
 from jitgrad.tensor.running.conversion import term_of
 from jitgrad.tensor.running.eager import buffers_of
-
-LEAST_MAPPED_BYTES = 4 << 20
-"""A mapping holds a file descriptor, of which a process often has only 1,024. A smaller file is read in about 1 ms."""
 
 
 def save(path: str | os.PathLike[str], tensors: Mapping[Any, Any], metadata: Mapping[str, str] | None = None) -> None:
@@ -78,7 +74,7 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, Header]]:
 def _rest_of(file: BinaryIO) -> memoryview:
     if os.fstat(file.fileno()).st_size < LEAST_MAPPED_BYTES:
         return memoryview(file.read())
-    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[file.tell() :]
+    return map_file(file)[file.tell() :]
 
 
 def _tensor(name: str, entry: Entry, data: memoryview) -> Tensor:

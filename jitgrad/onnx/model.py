@@ -15,8 +15,10 @@ from onnx import ModelProto
 
 from jitgrad.ir import dtypes
 from jitgrad.onnx.parsing import parse_model
+from jitgrad.onnx.reading import read_model
 from jitgrad.onnx.records import Graph, Port
 from jitgrad.onnx.stages import Axes, Network, Stages
+from jitgrad.onnx.tensors import TensorReader
 from jitgrad.tensor import Tensor
 from jitgrad.tensor.lazy.handle import wrap
 from jitgrad.tensor.lazy.placement import usable
@@ -29,16 +31,12 @@ def load(path: str | os.PathLike[str] | ModelProto, device: str = "cpu") -> Mode
     A file that is damaged raises ValueError. NotImplementedError names all that the model needs and jitgrad lacks.
     """
     device = usable(device)
-    if isinstance(path, ModelProto):
-        file, source = None, "the model"
-    elif isinstance(path, str | os.PathLike):
-        file, source = Path(path).absolute(), os.fspath(path)
-    else:
+    if not isinstance(path, str | os.PathLike | ModelProto):
         raise TypeError(f"onnx.load: expected a path or an onnx.ModelProto, not {type(path).__name__}")
+    source = "the model" if isinstance(path, ModelProto) else os.fspath(path)
     try:
-        parsed = parse_model(
-            path if isinstance(path, ModelProto) else ModelProto.FromString(Path(path).read_bytes()), file
-        )
+        proto, reader = (path, TensorReader(None)) if isinstance(path, ModelProto) else read_model(Path(path))
+        parsed = parse_model(proto, reader)
     except DecodeError:
         raise ValueError(
             f"cannot load {source}: it is no ONNX model, or is damaged, cut short or nested too deep"

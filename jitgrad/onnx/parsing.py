@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx
@@ -29,13 +28,13 @@ NEWEST_OPSET = 29
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "output_datatype", "output_type", "precision", "softmax_precision"}
 
 
-def parse_model(model: ModelProto, path: Path | None) -> tuple[Graph, tuple[Port, ...], tuple[Port, ...]]:
+def parse_model(model: ModelProto, reader: TensorReader) -> tuple[Graph, tuple[Port, ...], tuple[Port, ...]]:
     """The graph, the inputs that have no value in the file, and the outputs."""
     if not model.graph.output or not model.opset_import:
         raise ValueError("it has no graph with outputs, or names no operator set: it is cut short, or no ONNX model")
     require_small_expansion(model)
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    parser = _Parser(TensorReader(path), functions).importing(model)
+    parser = _Parser(reader, functions).importing(model)
     graph = parser.graph(model.graph)
     inputs = parser.ports(value for value in model.graph.input if value.name not in graph.constants)
     outputs = parser.ports(model.graph.output)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import mmap
 from pathlib import Path
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
-from jitgrad.cpu.memory import Buffer, Mapped
+from jitgrad.cpu.memory import Buffer, Mapped, map_file
 from jitgrad.ir import DType, dtypes
 
 DTYPES = {
@@ -66,7 +65,7 @@ class TensorReader:
         if not 0 <= offset <= len(data) - size:
             raise ValueError(f"it lies at bytes {offset} to {offset + size} of {location!r}, which has {len(data)}")
         array = np.frombuffer(data[offset : offset + size], dtype.storage).reshape(tensor.dims)
-        return Mapped(dtype, array, frugal=False)  # as fast as the same weights inside the model's file
+        return Mapped(dtype, array, frugal=False)  # its pages are released once it is packed
 
     def _mapping(self, location: str) -> memoryview:
         if self.path is None:
@@ -79,4 +78,4 @@ class TensorReader:
         if not file.is_file():
             raise FileNotFoundError(f"{self.path} keeps data in {location!r}, which is missing from its folder")
         with file.open("rb") as opened:
-            return memoryview(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) if file.stat().st_size else b"")
+            return map_file(opened) if file.stat().st_size else memoryview(b"")

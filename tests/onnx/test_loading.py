@@ -1,5 +1,6 @@
 """Files, their errors, and the ways to call a model."""
 
+import mmap
 import subprocess
 import sys
 
@@ -170,6 +171,41 @@ def test_external_data_is_mapped_and_never_written(tmp_path):
     model.weights["w"].assign(model.weights["w"] * 2)
     check(parsed(LINEAR, w=2 * W), model, X, BIAS)
     assert (tmp_path / "weights.bin").read_bytes() == W.tobytes()
+
+
+def large_model(path):
+    rng = np.random.default_rng(0)
+    weights = {name: rng.standard_normal((1000, 1000), np.float32) / 32 for name in "vw"}
+    text = "(float[n, 1000] x) => (float[n, 1000] y) { h = MatMul(x, v) y = MatMul(h, w) }"
+    onnx.save(parsed(text, **weights), path)
+    x = rng.standard_normal((40, 1000), np.float32)
+    return x, x @ weights["v"] @ weights["w"]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's page table")
+def test_weights_inside_a_file_leave_memory_once_packed(tmp_path):
+    x, expected = large_model(tmp_path / "model.onnx")
+    model = load(tmp_path / "model.onnx")
+    np.testing.assert_allclose(model(x)["y"].numpy(), expected, atol=1e-4)
+    buffer = model.weights["w"]._term.buffer
+    assert type(buffer) is Mapped
+    first, count = buffer.address // mmap.PAGESIZE, buffer.nbytes // mmap.PAGESIZE
+    with open("/proc/self/pagemap", "rb", buffering=0) as table:
+        table.seek(first * 8)
+        is_present = np.frombuffer(table.read(count * 8), np.int64) < 0
+    assert is_present.mean() < 0.5
+    np.testing.assert_allclose(x @ model.weights["v"].numpy() @ model.weights["w"].numpy(), expected, atol=1e-4)
+
+
+def test_a_large_file_may_be_written_over_and_one_cut_short_is_refused(tmp_path):
+    x, expected = large_model(path := tmp_path / "model.onnx")
+    model, data = load(path), path.read_bytes()
+    for damaged in (data[:-1], data[: 5 << 20], b"\xff" * (5 << 20), bytes(5 << 20)):
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"cannot load .* cut short"):
+            load(path)
+    np.testing.assert_allclose(model(x)["y"].numpy(), expected, atol=1e-4)
 
 
 def test_external_data_behind_links_to_one_folder(tmp_path):
