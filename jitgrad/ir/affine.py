@@ -117,13 +117,14 @@ def from_terms(terms: Terms) -> Index:
     if not terms or (len(terms) == 1 and () in terms):
         return terms.get((), 0)
     for product, coefficient in terms.items():
-        if len(product) == 1 and product[0].op is _IMOD:  # x // n * n + x % n is x
-            dividend, divisor = (index_of(source) for source in product[0].src)
-            if isinstance(divisor, int) and len(terms) > 1:
-                whole = _quotient(dividend, divisor) * (divisor * coefficient)
+        for atom in product:
+            if atom.op is _IMOD and atom.src[1].op is _CONST and len(terms) > 1:  # x // n * n + x % n is x
+                dividend, divisor, place = index_of(atom.src[0]), atom.src[1].arg, product.index(atom)
+                stride = from_terms({product[:place] + product[place + 1 :]: coefficient})
+                whole = _quotient(dividend, divisor) * (divisor * stride)
                 if all(terms.get(p) == c for p, c in terms_of(whole).items() if p):
                     others = from_terms({p: c for p, c in terms.items() if p is not product})
-                    return others - whole + dividend * coefficient
+                    return others - whole + dividend * stride
     return Affine(terms)
 
 

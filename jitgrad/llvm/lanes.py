@@ -72,16 +72,29 @@ def emit_cumulative(scopes: Scopes, node: UOp, source: Value) -> Value:
 
 
 def emit_permute(scopes: Scopes, node: UOp, source: Value) -> Value:
-    """Swap the lanes with one other axis. Both are powers of two."""
+    """Swap the lanes with one other axis."""
     shape, depth, axis = shape_of(node), scopes.place(source), node.arg[-1]
     old = dict(zip(row_indices(source.shape), source.rows, strict=True))
     new: dict[tuple[int, ...], str] = {}
     for at in old:
         if at[axis] == 0:
             vectors = [old[(*at[:axis], row, *at[axis + 1 :])] for row in range(source.shape[axis])]
-            for row, vector in enumerate(_transpose(scopes.code(depth), node.dtype, vectors, source.lanes)):
+            for row, vector in enumerate(_transpose_any(scopes.code(depth), node.dtype, vectors, source.lanes)):
                 new[(*at[:axis], row, *at[axis + 1 :])] = vector
     return Value([new[at] for at in row_indices(shape)], shape, depth)
+
+
+def _transpose_any(code: Code, dtype: DType, vectors: list[str], lanes: int) -> list[str]:
+    """The rows and the lanes are first made up to powers of two."""
+
+    def resized(vectors: list[str], old: int, new: int) -> list[str]:
+        picks = [min(lane, old) for lane in range(new)]
+        return vectors if old == new else [code.shuffle(dtype, old, vector, "poison", picks) for vector in vectors]
+
+    count = len(vectors)
+    height, width = (1 << (extent - 1).bit_length() for extent in (count, lanes))
+    turned = _transpose(code, dtype, resized(vectors, lanes, width) + ["poison"] * (height - count), width)
+    return resized(turned[:lanes], height, count)
 
 
 def _transpose(code: Code, dtype: DType, vectors: list[str], lanes: int) -> list[str]:

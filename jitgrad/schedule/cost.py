@@ -12,7 +12,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import TRUE, ranges_of, upper
+from jitgrad.ir.affine import TRUE, atoms_of, ranges_of, upper
 from jitgrad.ir.opcodes import ELEMENTWISE, MATHS, MOVEMENT
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
@@ -207,6 +207,8 @@ def reason_to_store(node: UOp, uses: Collection[Use], work: Work, target: Target
         return "each part is written in its place"
     if node.src and any(divisions_in(use.element.at) > MAX_DIVISIONS for use in uses):
         return "its reader's index has grown too tangled"
+    if node.op is Ops.RESHAPE and node.src[0].op is not Ops.PARAM and any(map(_divides_slowly, uses)):
+        return "its reader would divide to find each element"
     if node.op is Ops.PAD and any(use.role is Role.OPERAND and evaluations(use) > size for use in uses):
         return "a contraction reads its padding many times"
     if node.op is Ops.REDUCE and not is_short(node):
@@ -240,6 +242,16 @@ def _feeds_many_blocks(use: Use) -> bool:
 
 def _has_room_for_fold(use: Use) -> bool:
     return use.site.takes_folds and use.site.folds < MAX_FOLDS and use.role is not Role.OPERAND
+
+
+def _divides_slowly(use: Use) -> bool:
+    """Whether a RESHAPE leaves divisions that no split of a range removes, as when it is read through padding."""
+    node, index, mask = use.element
+    if mask is TRUE and all(isinstance(extent, int) for extent in node.shape):
+        return False
+    atoms = (atom for place in INDEX_MAPS[Ops.RESHAPE](node, index)[0] for atom in atoms_of(place))
+    mixed = [atom for atom in atoms if atom.op in (Ops.IDIV, Ops.IMOD) and len(atom.ranges) > 1]
+    return any(mask is not TRUE or atom.src[1].op is not Ops.CONST for atom in mixed)
 
 
 def _largest_below(node: UOp) -> int:

@@ -206,8 +206,10 @@ def _along_memory(index: Index, mask: UOp) -> tuple[Index, UOp, Callable[[UOp], 
     axes = [atom for atom in atoms_of(index) if atom.shape]
     lane = next((atom for atom in axes if len(atom.shape) == 1), None)
     row = next((atom for atom in axes if len(atom.shape) > 1 and coefficient_of(index, atom) == 1), None)
-    if lane is None or row is None or any(atom.op is not Ops.IOTA for atom in axes) or row.shape[0] not in _TURNABLE:
+    if lane is None or row is None or any(atom.op is not Ops.IOTA for atom in axes):
         return index, mask, lambda value: value
+    if row.shape[0] not in _TURNABLE and (row.shape[0] == 2 or coefficient_of(index, lane) in range(-4, 5)):
+        return index, mask, lambda value: value  # shuffles serve such short steps as well
     masks = mask.toposort(lambda node: bool(node.shape))
     if coefficient_of(index, lane) == 1 or any(node.shape and node.op not in _MASK_OPS for node in masks):
         return index, mask, lambda value: value

@@ -10,6 +10,7 @@ import pytest
 
 from jitgrad import ops
 from jitgrad.engine import Compiled
+from jitgrad.ir import Ops
 from jitgrad.ir.affine import evaluate, size
 from jitgrad.ir.payloads import Function
 from jitgrad.schedule.plan import Group
@@ -135,3 +136,29 @@ def test_rows_on_either_side_of_each_kind_of_length(target):
     compiled = compile_for(lambda x: (ops.softmax(x), ops.var(x, axis=-1)), (3, N), target=target)
     for n in (edge + step for edge in (256, 512, 1024, 2048, 32768) for step in (0, 1)):
         check_at(compiled, n=n)
+
+
+@pytest.mark.parametrize("sides", [(N, M), (9, 11)], ids=["open", "fixed"])
+def test_padding_reads_a_reshaped_image_without_divisions(sides):
+    def normed_convolution(x, weight):
+        groups = ops.reshape(ops.conv2d(x, weight, padding=1), (B, 2, 4 * math.prod(sides)))
+        centred = ops.subtract(groups, ops.mean(groups, axis=2, keepdims=True))
+        return ops.conv2d(ops.reshape(centred, x.shape), weight, padding=1)
+
+    compiled = compile_for(normed_convolution, (B, 8, *sides), (8, 8, 3, 3))
+    assert not any(node.op in (Ops.IDIV, Ops.IMOD) for kernel in compiled.plan.kernels() for node in kernel.nodes)
+    check_at(compiled, b=2, n=7, m=10)
+
+
+def test_winograd_takes_an_image_of_any_size():
+    def convolve(x, weight):
+        return ops.conv2d(x, weight, padding=1)
+
+    compiled = compile_for(convolve, (B, 64, N, M), (64, 64, 3, 3), constants={1})
+    (product,) = (node for kernel in compiled.plan.kernels() for node in kernel.folds)
+    assert [axis.vmax + 1 for axis in product.bound_ranges] == [64]  # the channels, and no taps
+    for b, n, m in [(1, 1, 1), (2, 4, 9), (1, 14, 3)]:
+        x, weight = arrays = arrays_for(compiled, sizes := {"b": b, "n": n, "m": m})
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0,), (0,), (1,), (1,)]), (3, 3), (2, 3))
+        wanted = np.einsum("bcyxij,fcij->bfyx", windows, weight, dtype=np.float64)
+        assert np.linalg.norm(call(compiled, arrays, sizes)[0] - wanted) < 1e-5 * np.linalg.norm(wanted)

@@ -76,7 +76,7 @@ def convolve(
     **sliding: Any,
 ) -> UOp:
     if sum(not isinstance(extent, int) for extent in x.shape[2:]) > 1:
-        # Layouts and Winograd need the sizes, and indices that merge such axes take a division for each element.
+        # Layers of few channels are twice as fast with the sizes, and most models are only ever given one.
         raise ValueError("a convolution is compiled for each size of image")
     slides, _, counts = Sliding(weight.shape[2:], **sliding).over(x)
     x = _with_channels(x, weight, weight.shape[1] * group, group)

@@ -13,7 +13,7 @@ from fractions import Fraction
 from functools import cache
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import lower
+from jitgrad.ir.affine import ceil_div, lower, upper
 from jitgrad.ir.payloads import Shape, Span
 from jitgrad.ops import nodes
 from jitgrad.ops.contraction import contract
@@ -28,9 +28,13 @@ _POINTS = {2: ("0", "1", "-1"), 4: ("0", "5/8", "-5/8", "3/2", "-3/2")}
 
 TRANSFORM_COST = 20
 """Transforming a value, writing it and reading it back, in multiply-adds."""
+UNGROUPED_TRANSFORM_COST = 60
+"""The same through memory or another core: kernels over an image of run-time size do not run block by block."""
 WEIGHT_COST = 26
 """Fetching a transformed weight, which is usually too far from the core to hide behind a few products."""
 MIN_GAIN = 1.1
+LIKELY_SIDE = 28
+"""Of an image whose size is known only at run time: that of a middle layer."""
 
 
 @dataclass(frozen=True)
@@ -99,11 +103,14 @@ _OF_IMAGE, _OF_FEATURES = (*_PLACES, *_POINT, "channel"), (*_PLACES, *_POINT, "f
 _OF_WEIGHT = (*_POINT, "channel", "feature")
 
 
-def _best_tile(batch: int, channels: int, features: int, places: Sequence[int], fixed_weights: bool) -> int | None:
+def _best_tile(batch: int, channels: int, features: int, sides: Shape, fixed_weights: bool) -> int | None:
+    places = [side if isinstance(side, int) else LIKELY_SIDE for side in sides]
+    transform = TRANSFORM_COST if all(isinstance(side, int) for side in sides) else UNGROUPED_TRANSFORM_COST
+
     def cost(tile: int) -> float:
         tiles, points = batch * math.prod(-(-extent // tile) for extent in places), (tile + TAPS - 1) ** 2
         each_weight = max(tiles, WEIGHT_COST) + (0 if fixed_weights else 3 * TRANSFORM_COST)
-        return points * (channels * features * each_weight + tiles * (channels + features) * TRANSFORM_COST)
+        return points * (channels * features * each_weight + tiles * (channels + features) * transform)
 
     best = min(_POINTS, key=cost)
     direct = TAPS**2 * channels * features * max(batch * math.prod(places), WEIGHT_COST)
@@ -119,18 +126,17 @@ def winograd(node: UOp, fixed_weights: bool) -> UOp | None:
     result = node.shape if isinstance(operation, Convolution) else other.shape
     slides = operation.slides
     plain = len(slides) == 2 and all((s.taps, s.stride, s.dilation) == (TAPS, 1, 1) and s.before >= 0 for s in slides)
-    batch, *_ = result
-    sizes = [extent for extent in (*result[1:], *image.shape[1:]) if isinstance(extent, int)]
-    if not plain or operation.groups > 1 or node.dtype is not dtypes.float32 or len(sizes) < 6 or 0 in (batch, *sizes):
+    if not plain or operation.groups > 1 or node.dtype is not dtypes.float32 or 0 in (*result, *image.shape):
         return None
     if isinstance(operation, Convolution) and other.op is Ops.CAST and other.src[0].dtype in dtypes.HALVES:
         return None  # the transformed weights would take up to eight times their memory
-    features, rows, columns, channels, *extents = sizes
-    if any(s.before + n > out + TAPS - 1 for s, n, out in zip(slides, extents, (rows, columns), strict=True)):
+    (batch, features, rows, columns), (_, channels, *extents) = result, image.shape
+    if any(upper(s.before + n - out) >= TAPS for s, n, out in zip(slides, extents, (rows, columns), strict=True)):
         return None
-    if (tile := _best_tile(max(lower(batch), 1), channels, features, (rows, columns), fixed_weights)) is None:
+    tile = _best_tile(max(lower(batch), 1), lower(channels), lower(features), (rows, columns), fixed_weights)
+    if tile is None:
         return None
-    transforms, counts = _transforms(tile), (-(-rows // tile), -(-columns // tile))
+    transforms, counts = _transforms(tile), (ceil_div(rows, tile), ceil_div(columns, tile))
     patches = _tiles(image, tile + TAPS - 1, tile, [slide.before for slide in slides], counts)
     of_image = nodes.stored(_transform(patches, transforms.image, (3, 4)))
     if isinstance(operation, WeightGradient):
