@@ -69,9 +69,10 @@ def workloads(model, rng):
         images = {count: rng.standard_normal((count, 3, 224, 224), np.float32) for count in (1, 4)}
         return {f"batch of {count}": [{"pixel_values": batch}] for count, batch in images.items()}
     lengths = rng.integers(SHORTEST, LONGEST + 1, 12)
+    short = np.setdiff1d(np.arange(SHORTEST, 33), lengths)  # each is new in the first pass
     return {
         f"one sentence, {SHORTEST} to {LONGEST} tokens": [sentences(model, [length], rng) for length in lengths],
-        f"one sentence, {SHORTEST} to 32 tokens": [sentences(model, [n], rng) for n in rng.integers(SHORTEST, 33, 12)],
+        f"one sentence, {SHORTEST} to 32 tokens": [sentences(model, [n], rng) for n in rng.permutation(short)],
         "padded batches of 6": [sentences(model, batch, rng) for batch in lengths.reshape(2, 6)],
         "padded batch of 32, up to 24 tokens": [sentences(model, rng.integers(SHORTEST, 25, 32), rng)],
     }
@@ -109,7 +110,7 @@ def model_path(folder, name, exporter):
 
 
 def first_pass(run, calls):
-    """The first output of each call, and the seconds that they took at sizes which may all be new."""
+    """The first output of each call, and the seconds that they took at sizes which are new."""
     time.sleep(PAUSE)
     start = time.perf_counter()
     return [run(inputs)[0] for inputs in calls], time.perf_counter() - start

@@ -15,10 +15,9 @@ from jitgrad.cpu.blocks import ALIGNMENT
 from jitgrad.cpu.memory import Buffer
 from jitgrad.cpu.native import load_procedures
 from jitgrad.cpu.pool import POOL_ADDRESS, grow_pool
-from jitgrad.cpu.routine import VIEW_BYTES, Base, Field, Header, Kind, Spare
+from jitgrad.cpu.routine import MAX_SPARE_BYTES, VIEW_BYTES, Base, Field, Header, Kind, Spare
 from jitgrad.cpu.sharing import MAX_THREADS
 from jitgrad.cpu.targets import host_target
-from jitgrad.errors import CompilerError
 from jitgrad.ir import dtypes
 from jitgrad.llvm.procedures import WORD_BYTES
 from jitgrad.runtime.lifetime import immortal
@@ -67,9 +66,10 @@ class Table:
         """The builtin that runs it. Each argument is an `int` address, or a C-contiguous buffer such as an array."""
         tasks = max([1, *[value_of(count, program.values) for count in self.tasks]])
         threads = min(tasks, program.threads, MAX_THREADS)
-        if threads > 1 and program.scratch_bytes > host_target().max_scratch_bytes:
-            raise CompilerError(f"a program needs {program.scratch_bytes} bytes of scratch, more than a worker has")
-        layout = _workspace_layout(program, self.most_operands)
+        scratch = program.scratch_bytes + -program.scratch_bytes % ALIGNMENT
+        if lent := scratch * (scratch > host_target().max_scratch_bytes):  # a group's grows with the run-time sizes
+            threads = min(threads, max(MAX_SPARE_BYTES // lent, 2))
+        layout = _workspace_layout(program, self.most_operands, max(scratch, lent * threads))
         objects = {
             Header.WRONG_COUNT: f"wrong number of arguments: this compiled function takes {program.arguments}",
             Header.GROW_POOL: partial(grow_pool, threads),
@@ -80,6 +80,7 @@ class Table:
             Header.ARGUMENTS: program.arguments,
             Header.RELEASES_GIL: self.loops or program.work > _TINY_WORK,
             Header.THREADS: threads,
+            Header.LENT: min(lent, sys.maxsize),
             Header.POOL: POOL_ADDRESS,
             Header.SPARE: _SPARE_ADDRESS,
             Header.RECORDING: ctypes.addressof(RECORDING if program.timed else _NEVER),
@@ -116,14 +117,14 @@ def _operands(step: Step) -> Sequence[Operand]:
     return (step.flag,) if isinstance(step, Require) else (step.unless or _FALSE,)
 
 
-def _workspace_layout(program: Program, most_operands: int) -> dict[Header, int]:
+def _workspace_layout(program: Program, most_operands: int, scratch_bytes: int) -> dict[Header, int]:
     """Where each part of the workspace starts. No two share a cache line."""
     starts = (Header.OPERANDS, Header.VIEWS, Header.SCRATCH, Header.ARENA, Header.WORKSPACE_BYTES)
     sizes = (
         (Base.ARGUMENTS + program.arguments) * WORD_BYTES,
         most_operands * WORD_BYTES,
         program.arguments * VIEW_BYTES,
-        program.scratch_bytes,
+        scratch_bytes,
         program.arena_bytes,
     )
     return dict(zip(starts, accumulate(size + -size % ALIGNMENT for size in sizes), strict=True))

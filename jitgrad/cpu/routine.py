@@ -50,11 +50,12 @@ class Header(IntEnum):
     ALLOCATE = 7  # a callable that gives a workspace, as a tuple that starts with its address
     RECORDING = 8  # the address of a word; unless that is zero, the next callable takes the call
     TIMED = 9
-    WORKSPACE_BYTES = 10
-    OPERANDS = 11  # this and the rest are offsets in the workspace
-    VIEWS = 12
-    ARENA = 13
-    SCRATCH = 14
+    LENT = 10  # the bytes of each thread's scratch in the workspace, or 0 if the workers' own is large enough
+    WORKSPACE_BYTES = 11
+    OPERANDS = 12  # this and the rest are offsets in the workspace
+    VIEWS = 13
+    ARENA = 14
+    SCRATCH = 15
 
 
 class Spare(IntEnum):
@@ -213,7 +214,7 @@ def walk(code: Procedure, table: Word, workspace: Word, start: Word) -> None:
             with code.when(threads == 1):
                 code.call(subject, operands, 0, tasks, scratch)
             with code.when(threads > 1):
-                code.call(pool[Pool.SHARE_OUT], pool, threads, subject, operands, tasks, scratch)
+                code.call(pool[Pool.SHARE_OUT], pool, threads, subject, operands, tasks, scratch, table[Header.LENT])
         with code.when(kind != Kind.LAUNCH), code.when(operands[0].byte() == 0):
             code.leave_if(kind == Kind.REQUIRE)
             with code.when(subject <= 0):

@@ -61,6 +61,7 @@ class Share(IntEnum):
     POOL = 10
     THREAD = 11
     SCRATCH = 12
+    LENT = 13  # scratch that the caller has for this thread in place of its own, or 0
 
 
 def _share_of(pool: Word, thread: Word) -> Word:
@@ -68,9 +69,12 @@ def _share_of(pool: Word, thread: Word) -> Word:
 
 
 def share_out(
-    code: Procedure, pool: Word, wanted: Word, kernel: Word, operands: Word, tasks: Word, scratch: Word
+    code: Procedure, pool: Word, wanted: Word, kernel: Word, operands: Word, tasks: Word, scratch: Word, lent: Word
 ) -> None:
-    """Run all of a kernel's tasks on up to `wanted` threads, which is no more than `tasks`."""
+    """Run all of a kernel's tasks on up to `wanted` threads, which is no more than `tasks`.
+
+    Unless `lent` is zero, so many bytes for each thread lie at `scratch`.
+    """
     with code.when(pool.exchange(Pool.BUSY, 1) != 0):
         code.give(code.call(kernel, operands, 0, tasks, scratch))
     threads = wanted.at_most(pool.acquire(Pool.THREADS))
@@ -90,6 +94,9 @@ def share_out(
         share[Share.FIRST_TASK] = first
         share[Share.END_TASK] = end
         share[Share.BATCH_TASKS] = batch_tasks
+        place = (lent == 0).choose(0, scratch + thread * lent)
+        with code.when(share[Share.LENT] != place):
+            share[Share.LENT] = place
         share.release(Share.THREADS, threads)
         share.release(Share.CLAIMS, launch + batches * _BACK)
     code.call(take_part, pool, 0, threads, launch, scratch)
@@ -177,7 +184,9 @@ def work(code: Procedure, share: Word) -> None:
         with code.when(launch != latest):
             latest.set(launch)
             threads = share.acquire(Share.THREADS)
-            code.call(take_part, share[Share.POOL], share[Share.THREAD], threads, launch, share[Share.SCRATCH])
+            lent = share[Share.LENT]
+            scratch = (lent == 0).choose(share[Share.SCRATCH], lent)
+            code.call(take_part, share[Share.POOL], share[Share.THREAD], threads, launch, scratch)
 
 
 def add_worker(code: Procedure, pool: Word, scratch: Word) -> None:

@@ -77,9 +77,7 @@ class Linker:
             share = max(values[length] / likely for length, likely in lengths)
             work += int(cycles * max(share, share**SHORT_WORK_POWER))
         arena, scratch = value_of(self._arena_bytes, values), value_of(self._scratch_bytes, values)
-        # Only the caller's scratch has no limit, and a group's grows with the run-time sizes.
-        is_alone = work < 2 * FORK_CYCLES or scratch > self.target.max_scratch_bytes
-        threads = 1 if sizes and is_alone else self.target.cores
+        threads = 1 if sizes and work < 2 * FORK_CYCLES else self.target.cores
         owners = (self.blueprint.libraries, self.blueprint.binaries)
         return Program(self.steps, self.arguments, arena, scratch, threads, work, owners, None, values)
 

@@ -22,7 +22,7 @@ from jitgrad.ir.affine import (
 )
 from jitgrad.ir.payloads import Index, Shape
 from jitgrad.ir.target import Target
-from jitgrad.schedule.contraction import Contraction
+from jitgrad.schedule.contraction import Contraction, may_be_short
 from jitgrad.schedule.packing import constant_buffers
 from jitgrad.schedule.plan import Kernel, Plan, Step
 from jitgrad.schedule.ranges import distance, estimate, fewest_points, is_fixed, points
@@ -63,6 +63,12 @@ class Chain:
     singles: list[UOp]
     block: int
     fits: bool
+
+    def may_have_few_rows(self) -> bool:
+        """Whether its products may have a few rows and still much to sum, as a decoder's queries and keys do."""
+        *_, (last, reach) = self.members.items()
+        is_free = may_be_short(reach.axis) and reach.axis.src[0] not in _summed_extents(last)
+        return is_free and self.block > 1 and Contraction.of_kernel(last.body) is not None
 
 
 class ChainFinder:

@@ -34,6 +34,8 @@ from jitgrad.schedule.ranges import dense_strides, distance, extent_of, new_rang
 
 MOST_BLOCKS = 2**40
 """More than memory holds, and few enough that bounds on the indices stay within 64 bits."""
+FEW_QUERIES = 4
+"""So many rows, one by one, cost less than a register tile that they leave mostly empty."""
 
 
 class Local(NamedTuple):
@@ -50,7 +52,8 @@ class Blocking:
     def __init__(self, chain: Chain, plan: Plan, target: Target, constants: frozenset[UOp]) -> None:
         self.chain, self.plan, self.target, self.constants = chain, plan, target, constants
         *_, last = chain.members.values()
-        along = ceil_div(extent_of(last.axis), chain.block)
+        self.extent = extent_of(last.axis)
+        along = ceil_div(self.extent, chain.block)
         self.blocks = along * point_count(chain.singles)
         rest, self.position = divide(size(BLOCK, 0, min(upper(self.blocks), MOST_BLOCKS) - 1), along)
         self.steps: dict[UOp, Index] = {}
@@ -65,7 +68,8 @@ class Blocking:
         low, length = self.position * self.chain.block * reach.scale + reach.before, reach.length(self.chain.block)
         start = maximum(low, 0)
         count = minimum(length, minimum(low + length, extent_of(reach.axis)) - start)
-        part = new_range(reach.axis.arg, maximum(count, 0))
+        is_one_row = (length, reach.before) == (1, 0) and extent_of(reach.axis) == self.extent
+        part = new_range(reach.axis.arg, 1 if is_one_row else maximum(count, 0))
         values = {reach.singles[axis]: node_of(step) for axis, step in self.steps.items()}
         binders: dict[UOp, tuple[UOp, ...]] = dict.fromkeys(values, ()) | {reach.axis: (part,)}
         values[reach.axis] = node_of(start + index_of(part))
@@ -107,6 +111,15 @@ class Blocking:
         return Plan(kernels, tuple(read), tuple(written - local), constants=read, numbers=self.plan.numbers)
 
 
+def _versions(chain: Chain) -> list[tuple[Chain, Index]]:
+    """The ways to run a chain, each with a factor for its blocks. At any sizes one factor is 1, and any other 0."""
+    if not chain.may_have_few_rows():
+        return [(chain, 1)]
+    *_, last = chain.members.values()
+    is_many = minimum(maximum(extent_of(last.axis) - FEW_QUERIES, 0), 1)
+    return [(chain, is_many), (replace(chain, block=1), 1 - is_many)]
+
+
 def group_kernels(plan: Plan, target: Target, finish: Callable[[Plan], Plan]) -> Plan:
     """`finish` runs the remaining passes on a group's own plan, for one core."""
     finder = ChainFinder(plan, target)
@@ -115,10 +128,11 @@ def group_kernels(plan: Plan, target: Target, finish: Callable[[Plan], Plan]) ->
     for step in reversed(plan.steps):
         if chain := finder.take_chain(step):
             grouped.update(chain.members)
-            blocking = Blocking(chain, plan, target, finder.constants)
-            inner = finish(blocking.own_plan())
-            local = frozenset().union(*(member.writes for member in inner.steps)).difference(inner.outputs)
-            steps += (Group(tuple(inner.kernels()), blocking.blocks, local), *reversed(inner.preparation))
+            for version, runs in _versions(chain):
+                blocking = Blocking(version, plan, target, finder.constants)
+                inner = finish(blocking.own_plan())
+                local = frozenset().union(*(member.writes for member in inner.steps)).difference(inner.outputs)
+                steps += (Group(tuple(inner.kernels()), blocking.blocks * runs, local), *reversed(inner.preparation))
         elif step not in grouped:
             steps.append(step)
     return replace(plan.with_steps(reversed(steps)), coordinates={})

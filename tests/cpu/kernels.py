@@ -137,11 +137,11 @@ def words(count=1):
     return np.zeros(count, np.int64)
 
 
-def meeting(threads):
+def meeting(threads, scratch=64):
     """Run one task on each of `threads` threads at once, and give the address of each task's scratch."""
     places = words(threads)
     step = launch("meet", Operand(0), Operand(1), literal(threads), tasks=threads)
-    load(step, arguments=2, scratch=64, threads=threads)(places, words())
+    load(step, arguments=2, scratch=scratch, threads=threads)(places, words())
     return places.tolist()
 
 

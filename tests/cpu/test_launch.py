@@ -10,8 +10,6 @@ from types import BuiltinFunctionType
 import numpy as np
 import pytest
 
-from jitgrad.cpu.targets import host_target
-from jitgrad.errors import CompilerError
 from jitgrad.runtime.program import Jump, Operand, Require
 from tests.cpu.kernels import launch, linux_only, literal, load, resident_bytes, run_script, wait_until, words
 
@@ -185,11 +183,6 @@ def test_an_arena_too_large_is_a_memory_error(size):
     with pytest.raises(MemoryError, match=r"cannot allocate [\d,]+ bytes .* intermediate"):
         load(arguments=0, arena=size)()
     load(arguments=0, arena=OFF_STACK)()
-
-
-def test_workers_are_not_promised_more_scratch_than_they_have():
-    with pytest.raises(CompilerError, match="scratch"):
-        load(launch("mark", Operand(0), tasks=2), threads=2, scratch=host_target().max_scratch_bytes + 1)
 
 
 def test_owners_live_exactly_as_long_as_the_builtin():

@@ -70,6 +70,13 @@ def test_threads_have_their_own_scratch_and_keep_their_shares():
     assert meeting(5)[1:] == places[1:]
 
 
+def test_a_call_lends_the_workers_scratch_that_is_larger_than_their_own():
+    own, needed = meeting(3), host_target().max_scratch_bytes + 1
+    lent = meeting(3, needed)
+    assert all(place % 64 == 0 for place in lent) and np.diff(sorted(lent)).min() >= needed
+    assert meeting(3)[1:] == own[1:]
+
+
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_a_program_uses_no_more_threads_than_it_asks_for(threads):
     meeting(6)

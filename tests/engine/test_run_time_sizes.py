@@ -1,12 +1,16 @@
 """One compiled function serves every value of a run-time extent."""
 
+import itertools
+from functools import partial
+
 import numpy as np
 import pytest
 
 from jitgrad import ops
-from jitgrad.engine import Compiled, statistics
-from jitgrad.ir.affine import size
+from jitgrad.engine import Compiled, link, statistics
+from jitgrad.ir.affine import evaluate, size
 from jitgrad.ir.payloads import Function
+from jitgrad.schedule.plan import Group
 from tests.engine.running import TARGETS, assert_close, call, expected, job_for, param, randn
 
 N = size("n", 1)
@@ -77,6 +81,30 @@ def test_a_sum_of_nothing_is_zero(build, shapes):
     compiled = compiled_once(build, [tuple(maybe if e == "n" else e for e in shape) for shape in shapes])
     arrays = [np.zeros([0 if e == "n" else e for e in shape], np.float32) for shape in shapes]
     assert not call(compiled, arrays, {"n": 0})[0].any()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("heads", "is_causal"), [(4, False), (4, True), (1, False)])
+def test_a_few_queries_go_one_by_one(heads, is_causal):
+    keys = size("keys", 1)
+    build = partial(ops.scaled_dot_product_attention, is_causal=is_causal, enable_gqa=True)
+    compiled = compiled_once(build, [(4, N, 32), (heads, keys, 32), (heads, keys, 32)])
+    groups = [step for step in compiled.plan.steps if isinstance(step, Group)]
+    running = {n: [evaluate(each.blocks, {"n": n}) > 0 for each in groups] for n in (1, 4, 5, 70)}
+    assert running[1] == running[4] == [True, False] and running[5] == running[70] == [False, True]
+    for n, length in itertools.product(running, (1, 37, 300)):
+        sizes = {"n": n, "keys": length}
+        arrays = arrays_for([(4, n, 32), (heads, length, 32), (heads, length, 32)], n)
+        assert_close(call(compiled, arrays, sizes), expected(compiled.job.function, arrays, sizes))
+
+
+def test_new_sizes_share_one_layout(monkeypatch):
+    compiled = compiled_once(lambda x: ops.matmul(ops.softmax(ops.matmul(x, x), axis=0), x), [(N, N)])
+    compiled.bind({"n": 1})
+    monkeypatch.delattr(link, "Arena")
+    for n in (200, 3, 40):
+        arrays = arrays_for([(N, N)], n)
+        assert_close(call(compiled, arrays, {"n": n}), expected(compiled.job.function, arrays, {"n": n}))
 
 
 def test_a_size_outside_its_bounds_is_refused():
