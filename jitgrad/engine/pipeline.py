@@ -32,7 +32,7 @@ from jitgrad.rewrite.simplify import simplify
 from jitgrad.rewrite.widening import widen_late
 from jitgrad.runtime.recording import phase
 from jitgrad.schedule.algebra import closed_forms
-from jitgrad.schedule.chaining import chain_kernels
+from jitgrad.schedule.chaining import chain_kernels, summed_alike
 from jitgrad.schedule.fusion import fuse_kernels
 from jitgrad.schedule.grouping import group_kernels
 from jitgrad.schedule.inplace import drop_copies, update_in_place
@@ -137,7 +137,8 @@ def _choose_schedules(may_pack: bool) -> Callable[[Plan, Job], Plan]:
             target = replace(job.target, cores=1) if is_light and not kernel.writes <= constants else job.target
             return replace(kernel, schedule=_proposal(canonical.body, target, fixed, may_pack).over(buffers))
 
-        return plan.with_steps(scheduled(s) if isinstance(s, Kernel) and not s.schedule else s for s in plan.steps)
+        steps = [scheduled(s) if isinstance(s, Kernel) and not s.schedule else s for s in plan.steps]
+        return plan.with_steps(summed_alike(steps))
 
     return run
 

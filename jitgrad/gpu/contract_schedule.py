@@ -14,7 +14,8 @@ from jitgrad.ir.blocks import register_limit
 from jitgrad.ir.instructions import CHUNK_BYTES, DOT_DEPTH, GROUP
 from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import WARP
-from jitgrad.schedule.contraction import Contraction, main_load
+from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load
+from jitgrad.schedule.legality import MAX_RUN
 from jitgrad.schedule.loops import Dots, Kind, Loop, Pipeline, Place, Schedule, Stage
 from jitgrad.schedule.matrices import Matrices, copies_for, lies_along, map_axes, run_length, units_for
 from jitgrad.schedule.plan import Kernel
@@ -159,8 +160,10 @@ class PipelinePlanner:
         own = [axis for axis in stored if any(axis in contraction.own_axes(each) for each in contraction.operands)]
         right = contraction.operand_along(own[-1])
         self.operands = contraction.other(right), right
-        self.roles = [[axis for axis in own if axis in each.ranges] for each in self.operands]
-        source = main_load(max(self.operands, key=lambda each: points(each.ranges)))
+        self.roles = [self._in_order([axis for axis in own if axis in each.ranges], each) for each in self.operands]
+        # The sum follows the larger operand's memory. A constant one can be packed to suit the other.
+        changing = [each for each in self.operands if not constants.issuperset(nodes_of(each, Ops.MEMORY))]
+        source = main_load(max(changing or self.operands, key=lambda each: points(each.ranges)))
         self.reduced = sorted(contraction.reduced, key=lambda axis: -distance(source, axis) if source else 0)
         self.stored = [*(axis for axis in stored if axis not in own), *self.roles[0], *self.roles[1]]
         self.matrices = found = Matrices.of(kernel.body, self.stored + self.reduced, own[-1])
@@ -170,6 +173,16 @@ class PipelinePlanner:
         (store, *others) = found.body.src
         whole = extent_of(found.columns) % (CHUNK_BYTES // 2) == 0 and store.src[0].dtype.itemsize == 2
         self.boxes_out = whole and not others and map_axes(store, found.columns, found.rows) is not None
+
+    def _in_order(self, axes: list[UOp], operand: UOp) -> list[UOp]:
+        """An operand's own axes run as the result's do, unless the last is a window's taps and a long sum follows.
+
+        It then matters more that the operand is read in whole vectors, as an image is by its weights' gradient.
+        """
+        along, is_long = contiguous_axis(main_load(operand)), points(self.contraction.reduced) >= MAX_RUN
+        if along and is_long and points(axes[-1:]) < SMALLEST_SIDE // 2 <= points([along]):
+            return sorted(axes, key=lambda axis: axis is along)
+        return axes
 
     @property
     def is_worthwhile(self) -> bool:
@@ -207,7 +220,7 @@ class PipelinePlanner:
         return next((Stage(value, Place.PROGRAM, axes[-1], width) for width in fitting), None)
 
     def _keeps_sums(self, tiling: Tiling) -> bool:
-        long = upper(extent_of(self.matrices.depth)) > longest_run(self.matrices, tiling.dots)
+        long = upper(extent_of(self.matrices.depth)) > MAX_RUN == longest_run(self.matrices, tiling.dots)
         return tiling.shares > 1 or (long and self.contraction.fold.dtype.is_float)
 
     def _step_cycles(self, tiling: Tiling, paired: bool, turns: int) -> float:

@@ -36,6 +36,8 @@ MAX_HELD_BYTES = 400
 """The most of a row's data in one thread, of the 128 registers that each has in the largest block."""
 MAX_UNROLLED = 49
 """Points of tiny axes that are run with no loop: a window of 7 by 7."""
+MAX_POINT = 4
+"""A last axis this short is one thread's. With a longer one, each access of a warp would touch too many sectors."""
 REUSE = 4
 """Rows that run together to share the loads of a reduction."""
 MAX_PAIRS = 64
@@ -182,7 +184,8 @@ class SweepPlanner:
         nested = {axis for node in inner for axis in node.bound_ranges if points([axis]) <= MAX_NESTED}
         for axis in reversed(self.free):
             extent, shares = extent_of(axis), any(axis not in node.ranges for node in folds)
-            wanted = axis not in self.axes.scanned and (axis not in self.axes.rows or shares or axis is self._rows[0])
+            is_point = [axis] == self._rows[:1] and points([axis]) <= MAX_POINT
+            wanted = axis not in self.axes.scanned and (axis not in self.axes.rows or shares or is_point)
             fits = isinstance(extent, int) and 0 < extent * math.prod(self.held.values()) <= MAX_UNROLLED
             if wanted and fits and (is_tiny(axis) or axis in nested):
                 self.held[axis] = upper(extent)
@@ -283,6 +286,8 @@ class SweepPlanner:
         if len(axes) > 1 and (self.kernel.folds or len(loads) > 2 * len({load.src[0] for load in loads})):
             self.adjacent, elements = next(axis for axis in axes if axis is not fast), min(elements, REUSE)
             axes = [self.adjacent]
+            if math.prod(self.held.values()) <= MAX_TILE:  # a larger window's vectors would not fit the registers
+                elements *= self.lanes.get(fast, 1)
         wanted = min(elements // self._rows_held, int(self._spare / 2))
         for axis in axes:
             self.held[axis] = _fitting(self._steps(axis), wanted)

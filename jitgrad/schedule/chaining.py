@@ -14,8 +14,9 @@ from jitgrad.ir.affine import TRUE, index_of, lone_atom, node_of
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.chain import Chain
 from jitgrad.schedule.contraction import Contraction
+from jitgrad.schedule.loops import Kind
 from jitgrad.schedule.plan import Kernel, Plan, Step
-from jitgrad.schedule.ranges import extent_of, new_range, nodes_of, reindex, store
+from jitgrad.schedule.ranges import extent_of, new_range, nodes_of, points, reindex, store
 
 MOST_ROUNDS = 6
 """The kernels between the first product and the last, in the longest gradient."""
@@ -161,3 +162,23 @@ def _after_their_writers(steps: Iterable[Step], late: set[UOp]) -> list[Step] | 
             else:
                 return None
     return None if waiting else ordered
+
+
+def summed_alike(steps: list[Step]) -> list[Step]:
+    """The scheduled steps, where any product that may be a chain's scores sums its features in turn, as chains do.
+
+    A peak that one kernel finds must cancel another's scores to the last bit, or large scores would overflow.
+    """
+
+    def shape(fold: UOp) -> tuple[int, int]:
+        return points(fold.ranges), points(fold.bound_ranges)
+
+    piped = {s: s.schedule for s in steps if isinstance(s, Kernel) and s.schedule and s.schedule.pipeline}
+    chains = (Chain.find(kernel.body) for kernel, schedule in piped.items() if not schedule.contract)
+    shapes = {shape(product.fold) for chain in chains if chain for product in chain.products}
+    changed: dict[Step, Step] = {}
+    for kernel, schedule in piped.items():
+        if schedule.contract and shape(kernel.folds[0]) in shapes:
+            loops = tuple(replace(loop, count=1) if loop.kind is Kind.GROUP else loop for loop in schedule.loops)
+            changed[kernel] = replace(kernel, schedule=replace(schedule, loops=loops))
+    return [changed.get(step, step) for step in steps]

@@ -12,6 +12,8 @@ from jitgrad.schedule.ranges import distance, estimate, extent_of, stride_of
 
 LAST_AXIS_BIAS = 0.95
 """Row-major order is kept unless another saves this much, since readers that reshape prefer it."""
+CHANNEL_UNIT = 8
+"""The 16-bit elements in a GPU's widest access."""
 
 
 def _pitch(access: UOp, axis: UOp) -> int:
@@ -44,3 +46,11 @@ def choose_order(
     elif (source := main_load(value)) and all(axis in source.src[1].ranges for axis in live.values()):
         order.sort(key=lambda place: -_pitch(source, live[place]))
     return order if drop_dead else [place for place in range(len(axes)) if place not in live] + order
+
+
+def with_channels_last(order: list[int], node: UOp, target: Target) -> list[int]:
+    """The order, but for a padded image on a GPU, whose windows are aligned vectors only along its channels."""
+    if not target.is_gpu or node.op is not Ops.PAD or len(node.shape) < 3 or node.shape[1] % CHANNEL_UNIT != 0:
+        return order
+    _, channels, *places = (new != old for new, old in zip(node.shape, node.src[0].shape, strict=True))
+    return sorted(order, key=lambda place: place == 1) if all(places) and not channels else order

@@ -21,7 +21,7 @@ from jitgrad.ir.uop import sink, toposort
 from jitgrad.ops.control import CountedLoop
 from jitgrad.schedule.cost import HEAVY, Role, Site, Use, admit, estimate_work, is_stack, reason_to_store
 from jitgrad.schedule.elements import Element, Recipe, compute, element_of, gathered_index, recipe_for
-from jitgrad.schedule.layout import choose_order
+from jitgrad.schedule.layout import choose_order, with_channels_last
 from jitgrad.schedule.loops import Schedule
 from jitgrad.schedule.movement import INDEX_MAPS, spanned
 from jitgrad.schedule.plan import Check, Handwritten, HostCall, Kernel, Plan, Repeat, Sealed, Step
@@ -264,7 +264,7 @@ class Rangeify:
                     return
                 axes = [lone_atom(place) for place in main.source.at]
                 order = choose_order(value, axes, main.computes, self.target, self.fixed) if axes else None
-                self.layouts[node] = self._new_layout(node, order)
+                self.layouts[node] = self._new_layout(node, order and with_channels_last(order, node, self.target))
             if node.op is Ops.PAD and not pieces[0].computes:
                 yield self._border(node)
             yield from (self._kernel(node, self.layouts[node], piece) for piece in pieces)

@@ -12,6 +12,7 @@ from jitgrad.ir.target import Target
 from jitgrad.schedule.chain import Chain
 from jitgrad.schedule.contraction import Contraction, contiguous_axis, main_load, streamed_matrix
 from jitgrad.schedule.cost import SERIAL_POINTS
+from jitgrad.schedule.layout import CHANNEL_UNIT
 from jitgrad.schedule.plan import Kernel, Plan, Step, arguments_of, spill, varies_by_block
 from jitgrad.schedule.ranges import (
     distance,
@@ -34,11 +35,11 @@ LONG_CONTRACTION = 4096
 """From here on, tasks that each read all of an operand cost more than a second kernel does."""
 
 
-def cut_range(axis: UOp, parts: int, numbers: Iterator[int]) -> tuple[UOp, list[UOp], Index]:
+def cut_range(axis: UOp, parts: int, numbers: Iterator[int], unit: int = 1) -> tuple[UOp, list[UOp], Index]:
     """A range over about so many parts of `axis`, one through a part unless that is one step, and where they stand."""
     extent = extent_of(axis)
     chunk = -(-estimate(extent) // parts)
-    chunk = -(-chunk // 64) * 64 if chunk > 256 else chunk  # whole vectors
+    chunk += -chunk % (64 if chunk > 256 else unit)  # whole vectors
     part = new_range(next(numbers), ceil_div(extent, chunk))
     start = index_of(part) * chunk
     length: Index = chunk if extent % chunk == 0 else minimum(chunk, extent - start)
@@ -52,14 +53,24 @@ def split_reductions(plan: Plan, target: Target) -> Plan:
 
 def _split(step: Step, plan: Plan, target: Target) -> Iterator[Step]:
     if isinstance(step, Kernel) and not (target.is_gpu and Chain.find(step.body)):
-        axes = list(step.body.src[0].bound_ranges)
+        stored = step.body.src[0].bound_ranges
         for node in step.body.toposort(lambda node: node.op is not Ops.FOLD):
-            if node.op is Ops.FOLD and node.ranges == set(axes) and (parts := _parts_wanted(node, axes, target)) > 1:
-                partial, final = _two_steps(node, axes, parts, unused_numbers(step.body), plan)
+            axes = [axis for axis in stored if axis in node.ranges]
+            if _may_split(node, stored) and (parts := _parts_wanted(node, axes, target)) > 1:
+                unit = CHANNEL_UNIT if target.is_gpu else 1
+                partial, final = _two_steps(node, axes, parts, unused_numbers(step.body), plan, unit)
                 kernel = Kernel.of(*partial, like=step, reason="threads share a long reduction")
                 yield replace(kernel, alone=_runs_down_matrix(node, target))
                 step = replace(step, body=reindex(step.body, {node: final}))
     yield step
+
+
+def _may_split(node: UOp, stored: Sequence[UOp]) -> bool:
+    """One that is broadcast over some of the stored axes may, unless it is part of the work on a row."""
+    if node.op is not Ops.FOLD or not node.ranges <= set(stored):
+        return False
+    is_apart = len(nodes_of(node, Ops.FOLD)) == 1 and set(stored).isdisjoint(node.bound_ranges)
+    return node.ranges == set(stored) or (is_apart and points(node.bound_ranges) > points(stored))
 
 
 def blocks_wanted(node: UOp, kept: Sequence[UOp], reduced: Sequence[UOp], target: Target) -> int:
@@ -105,12 +116,19 @@ def _parts_wanted(node: UOp, axes: list[UOp], target: Target) -> int:
     return min(TASKS_PER_CORE * target.cores, work // (SERIAL_POINTS // 2), points(node.bound_ranges) // 64)
 
 
-def _two_steps(node: UOp, axes: list[UOp], parts: int, numbers: Iterator[int], plan: Plan) -> tuple[list[UOp], UOp]:
-    """The stores of the partial results, and the expression that combines them."""
+def _two_steps(
+    node: UOp, axes: list[UOp], parts: int, numbers: Iterator[int], plan: Plan, unit: int
+) -> tuple[list[UOp], UOp]:
+    """The stores of the partial results, and the expression that combines them.
+
+    A part of the axis that memory runs along is a multiple of `unit`.
+    """
     source = main_load(node)
     long = [axis for axis in node.bound_ranges if points([axis]) >= parts] or list(node.bound_ranges)
     cut = max(long, key=lambda axis: distance(source, axis) if source else 0)
-    part, inner, place = cut_range(cut, parts, numbers)
+    part, inner, place = cut_range(
+        cut, parts, numbers, unit if cut in map(contiguous_axis, nodes_of(node, Ops.LOAD)) else 1
+    )
     value = reindex(node.src[0], {cut: node_of(place)}, free=cut)
     reduced = [new for axis in node.bound_ranges for new in (inner if axis is cut else [axis])]
     outer = [part, *sorted(axes, key=lambda axis: -distance(source, axis) if source and not _is_product(node) else 0)]

@@ -185,11 +185,22 @@ class PipelinedContract:
         zeros = self.dot.zeros(self.matrices.contraction.fold.dtype)
         return self.dot.settled(self.builder.loop(first, stop, step, (zeros,)))[0]
 
+    def _total(self, first: Index, steps: Index) -> UOp:
+        """The runs of a sum that ends up in 16 bits are so long that their total may wait in registers, or spill."""
+        fold, length = self.matrices.contraction.fold, ROUNDED_RUN // self.sizes[self.matrices.depth]
+        if upper(steps) <= length or not fold.dtype.is_float:
+            return self._sums(first, first + steps)
+
+        def run(number: Index, state: State) -> State:
+            return (state[0] + self._sums(first + number * length, first + minimum((number + 1) * length, steps)),)
+
+        return self.builder.loop(0, ceil_div(steps, length), run, (self.dot.zeros(fold.dtype),))[0]
+
     def _tile(self, corner: Corner, first: Index, steps: Index) -> None:
         dot = self.dot
         if self.keeps_sums:
             return self._tile_in_runs(corner, first, steps)
-        sums = self._sums(first, first + steps)
+        sums = self._total(first, steps)
         scope = self._epilogue(corner, sums, dot.rows, dot.columns, dot.lanes)
         if self.outgoing:
             (store,), found = self.matrices.body.src, self.matrices

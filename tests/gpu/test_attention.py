@@ -14,11 +14,11 @@ from jitgrad.ops.linalg import matmul
 from jitgrad.ops.manipulation import matrix_transpose
 from jitgrad.ops.neural.activations import softmax
 from jitgrad.ops.neural.attention import scaled_dot_product_attention as attention
-from jitgrad.schedule.loops import Dots
+from jitgrad.schedule.loops import Dots, Kind
 from jitgrad.tile import attention as tiles
 from tests.engine.running import job_for, trace
 from tests.gpu.products import assemble, check, function_of, pipelines, ptx_of, small
-from tests.gpu.sweeps import run
+from tests.gpu.sweeps import kernels_of, run
 
 UNITS = [
     ("sm_90a", dtypes.float32, Dots.THREAD),
@@ -150,6 +150,21 @@ def test_long_sequences_assemble(name, dtype, tmp_path):
     assert largest_buffer(job) == 32 * 3001 * features
     for ptx in ptx_of(job)[: 4 if dtype is dtypes.bfloat16 else 1]:
         assert "Performance Loss" not in assemble(ptx, job.target, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [dtypes.float32, dtypes.bfloat16], ids=str)
+def test_stored_scores_have_the_bits_of_recomputed_ones(dtype, request):
+    def build(query, key, value):
+        leaf = UOp(Ops.LEAF, dtype, (value,), object())
+        result = attention(query * 2.0**30, key, leaf)
+        return gradients([result], [nodes.full(result.shape, 1, dtype)], [leaf])[0]
+
+    shapes, target = [(260, 128)] * 3, TARGETS["sm_90a"]
+    schedules = [kernel.schedule for kernel in kernels_of(function_of(build, shapes, dtype), target)]
+    (stored,) = (each for each in schedules if each.contract)
+    assert all(loop.count == 1 for loop in stored.loops if loop.kind is Kind.GROUP)
+    if dtype is dtypes.bfloat16 or request.config.getoption("device") == "cuda":  # the other is slow to interpret
+        check(build, shapes, dtype, target)
 
 
 def test_huge_scores_do_not_overflow_in_16_bits():

@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from jitgrad.autodiff import gradients
 from jitgrad.engine.pipeline import plan_function
 from jitgrad.errors import CompilerError, ScheduleError
 from jitgrad.gpu.contract_schedule import TILINGS, PipelinePlanner
 from jitgrad.gpu.targets import TARGETS
-from jitgrad.ir import dtypes
+from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import size
 from jitgrad.ir.interpreter.numbers import from_storage, rounded, to_storage
 from jitgrad.ops.elementwise import exp
@@ -191,3 +192,20 @@ def test_the_error_does_not_grow_with_a_run_time_depth(dtype, tolerance, depth):
     left, right = (rounded(np.full(shape, 0.06, np.float32), dtype) for shape in ((16, depth), (depth, 16)))
     (found,) = run(job, [to_storage(left, dtype), to_storage(right, dtype)], {"n": depth})
     np.testing.assert_allclose(from_storage(found, dtype), depth * float(left[0, 0]) ** 2, rtol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [dtypes.float32, dtypes.bfloat16], ids=str)
+@pytest.mark.parametrize(("channels", "side"), [(32, 24), (512, 6)], ids=["a large image", "a split sum"])
+def test_a_convolution_and_its_weights_gradient_read_whole_vectors(dtype, channels, side):
+    def build(image, weight):
+        leaf = UOp(Ops.LEAF, dtype, (weight,), object())
+        result = conv2d(image, leaf, padding=1)
+        return result, *(gradients([result], [result], [leaf]) if side > 6 else ())
+
+    job = check(build, [(1, channels, side, side), (32, channels, 3, 3)], dtype, small("sm_90a", 16))
+    kernels = [kernel for kernel in plan_function(job).kernels() if kernel.schedule.pipeline]
+    assert len(kernels) == 1 + (side > 6)
+    for kernel in kernels:
+        planner = PipelinePlanner(kernel, Axes(kernel).contraction, job.target, frozenset(), False)
+        windows = max((0, 1), key=lambda side: len(planner.operands[side].ranges))
+        assert planner.sources[windows].aligned >= 16

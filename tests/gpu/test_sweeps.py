@@ -107,6 +107,21 @@ def test_nan_ties_and_infinities(length):
     check(lambda x: (ops.argmax(x, axis=1), ops.max(x, axis=1), ops.argmin(x, axis=0)), x, target=H100)
 
 
+def test_a_long_sum_is_split_also_where_it_is_broadcast():
+    def build(x, table):
+        return ops.divide(table, ops.sum(x, axis=1, keepdims=True))
+
+    x, table = abs(randn(3, 100_003)), randn(3, 5)
+    check(build, x, table, target=H100)
+    assert [len(kernel.folds) for kernel in kernels_of(trace(build, x, table))] == [1, 1]
+
+
+@pytest.mark.parametrize(("last", "kind"), [(3, Kind.UPCAST), (6, Kind.LOCAL)])
+def test_threads_run_along_a_short_last_axis_unless_it_is_a_point(last, kind):
+    (kernel,) = kernels_of(function_of(ops.multiply, (5001, 1), (last,)))
+    assert kernel.schedule.count(kernel.body.src[0].bound_ranges[-1], kind) > 1
+
+
 @pytest.mark.parametrize("dtype", ["int8", "int16", "uint16"])
 def test_the_greatest_of_a_few_short_integers(dtype):
     x = np.array([[-1], [0], [1]]).astype(dtype)
