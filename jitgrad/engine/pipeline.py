@@ -19,11 +19,13 @@ from jitgrad.ir.tiles import TileKernel
 from jitgrad.ir.uop import sink
 from jitgrad.ir.verify import verify_graph, verify_kernel, verify_tiles
 from jitgrad.ops.collective_order import merge_reductions, order_collectives
+from jitgrad.ops.contraction import Contraction
 from jitgrad.ops.control import share_scans
 from jitgrad.ops.custom import Custom
 from jitgrad.ops.neural.convolution import Convolution, WeightGradient
 from jitgrad.ops.neural.recognition import recognize_layers
 from jitgrad.ops.neural.winograd import winograd
+from jitgrad.ops.pairing import in_pairs
 from jitgrad.rewrite import Pass, PassManager, PatternMatcher, UPat, graph_rewrite
 from jitgrad.rewrite.composites import lower_composites
 from jitgrad.rewrite.fma import fuse_multiply_add
@@ -79,6 +81,11 @@ class KernelJob:
     options: Options
 
 
+def _fast_product(ctx: Job, node: UOp) -> UOp | None:
+    has_instruction = "avx2" in ctx.target.features
+    return in_pairs(node) if ctx.options.optimize >= 3 and has_instruction and type(node.arg) is Contraction else None
+
+
 def _fast_convolution(ctx: Job, node: UOp) -> UOp | None:
     if not isinstance(node.arg, (Convolution, WeightGradient)):
         return None
@@ -89,7 +96,9 @@ def _fast_convolution(ctx: Job, node: UOp) -> UOp | None:
     return winograd(node, fixed and all(each.op not in (Ops.COMPOSITE, Ops.REDUCE) for each in under))
 
 
-fast_algorithms = PatternMatcher([(UPat(Ops.COMPOSITE, name="node"), _fast_convolution)])
+fast_algorithms = PatternMatcher(
+    [(UPat(Ops.COMPOSITE, name="node"), rule) for rule in (_fast_product, _fast_convolution)]
+)
 lowerings = PatternMatcher(
     [(UPat.composite(Custom).named("node"), lambda ctx, node: node.arg.lower(ctx.target, *node.src), "lower_custom")]
 )

@@ -52,6 +52,7 @@ class Ops(Enum):
     EQ = auto()
     NE = auto()
     WHERE = auto()  # (condition, if true, if false)
+    PAIR_DOT = auto()  # of int32s that are each two int16s: the product of the low halves plus that of the high
     FMA = auto()  # a * b + c, rounded once
 
     # Maths functions, on floats (POW also on integers). They are expanded before the tile level.
@@ -153,6 +154,8 @@ MACHINE = _between(Ops.RARELY, Ops.LOOKUP)
 ELEMENTWISE = ARITHMETIC | MATHS | MACHINE
 MOVEMENT = _between(Ops.RESHAPE, Ops.SPREAD)
 COMPARISONS = _between(Ops.LT, Ops.NE)
+PRODUCTS = frozenset({Ops.MUL, Ops.PAIR_DOT})
+"""What a contraction sums."""
 COMMUTATIVE = frozenset({Ops.ADD, Ops.MUL, Ops.MAX, Ops.MIN, Ops.AND, Ops.OR, Ops.XOR, Ops.EQ, Ops.NE})
 
 _INDEXED = _between(Ops.AFFINE, Ops.STORE) | {Ops.CONST, Ops.SIZE}

@@ -326,6 +326,19 @@ def _lookup(lanes: _Lanes, node: UOp, index: str) -> str:
     return _by_register(lanes, width, node.dtype, [index], emit)
 
 
+def _pair_dot(lanes: _Lanes, node: UOp, a: str, b: str) -> str:
+    """In the form that LLVM makes one instruction of."""
+    halves = _Lanes(lanes.code, dtypes.int16, 2 * lanes.count, lanes.target)
+    sides = (halves.resize(lanes.code.value(f"bitcast {lanes.type} {x} to {halves.type}"), node.dtype) for x in (a, b))
+    products = halves.of(node.dtype).instruction("mul", *sides)
+    if lanes.count == 1:
+        return lanes.code.value(f"call i32 @llvm.vector.reduce.add.v2i32(<2 x i32> {products})")
+    picks = (range(first, halves.count, 2) for first in (0, 1))
+    return lanes.instruction(
+        "add", *(lanes.code.shuffle(node.dtype, halves.count, products, "poison", p) for p in picks)
+    )
+
+
 _TABLE: dict[Ops, _Row] = {
     Ops.CAST: _cast,
     Ops.BITCAST: _bitcast,
@@ -358,6 +371,7 @@ _TABLE: dict[Ops, _Row] = {
     Ops.EQ: _instructions("fcmp oeq", "icmp eq"),
     Ops.NE: _instructions("fcmp une", "icmp ne"),
     Ops.WHERE: lambda lanes, node, *operands: lanes.select(*operands),
+    Ops.PAIR_DOT: _pair_dot,
     Ops.FMA: _by_kind(
         _intrinsic("fma"), lambda lanes, node, a, b, c: lanes.instruction("add", lanes.instruction("mul", a, b), c)
     ),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.payloads import Composite, Shape
@@ -20,13 +20,14 @@ class Contraction(Composite):
     left: Labels
     right: Labels
     result: Labels
+    product: ClassVar[Ops] = Ops.MUL
 
     def decompose(self, *sources: UOp) -> UOp:
         a, b = sources
         extents = dict(zip(self.result + self.left + self.right, self.shape + a.shape + b.shape, strict=True))
         order, space = tuple(extents), tuple(extents.values())
         factors = [nodes.operand(aligned(x, labels, order), space) for x, labels in ((a, self.left), (b, self.right))]
-        products = nodes.expand(UOp(nodes.operation_for(Ops.MUL, a.dtype), a.dtype, factors), space)
+        products = nodes.expand(UOp(nodes.operation_for(self.product, a.dtype), a.dtype, factors), space)
         return nodes.reshape(nodes.reduce(Ops.ADD, products, range(len(self.result), len(order))), self.shape)
 
 

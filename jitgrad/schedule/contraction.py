@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from jitgrad.ir import Ops, UOp
+from jitgrad.ir.opcodes import PRODUCTS
 from jitgrad.ir.target import Target
 from jitgrad.schedule.ranges import distance, estimate, extent_of, fewest_points, is_open, longest, nodes_of, points
 
@@ -35,7 +36,7 @@ class Contraction:
             len(folds) != 1
             or folds[0].op is Ops.SCAN
             or folds[0].arg is not Ops.ADD
-            or folds[0].src[0].op is not Ops.MUL
+            or folds[0].src[0].op not in PRODUCTS
         ):
             return None
         found = Contraction(folds[0])

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import TRUE, atoms_of, ranges_of, upper
-from jitgrad.ir.opcodes import ELEMENTWISE, MATHS, MOVEMENT
+from jitgrad.ir.opcodes import ELEMENTWISE, MATHS, MOVEMENT, PRODUCTS
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import Origin
@@ -90,7 +90,7 @@ def is_short(node: UOp) -> bool:
 def is_contraction(node: UOp) -> bool:
     """Whether a REDUCE sums products in which each factor is reused along some axis of the other."""
     product = node.src[0]
-    if node.arg.op is not Ops.ADD or product.op is not Ops.MUL:
+    if node.arg.op is not Ops.ADD or product.op not in PRODUCTS:
         return False
     index = ranges_over(product.shape)[1]
     varying = []

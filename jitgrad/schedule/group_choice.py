@@ -221,11 +221,19 @@ class ChainFinder:
         return Chain(members, local, singles, block, fits=sum(rows[-2:]) * block <= self.target.l2_bytes)
 
     def _reads_whole_lines(self, members: Mapping[Kernel, Reach], local: set[Kernel], block: int) -> bool:
-        """Whether a block's part of each buffer outside the group lies in stretches of a few cache lines at least."""
+        """Whether a block's part of each buffer outside the group lies in stretches of a few cache lines at least.
+
+        A buffer with fewer lines than the blocks keep out of memory may lie in any order.
+        """
+        hidden = max(map(_elements, local)) // (self.target.vector_bytes // 4)
         inside = frozenset().union(*(kernel.writes for kernel in local))
         for kernel, reach in members.items():
             for access in kernel.accesses:
-                if access.src[0] not in inside and len(access.src[1].ranges) > 1:
+                if (
+                    access.src[0] not in inside
+                    and len(access.src[1].ranges) > 1
+                    and points(access.src[1].ranges) > hidden
+                ):
                     run = reach.length(block) * distance(access, reach.axis) * access.src[0].dtype.itemsize
                     if 0 < run < 128 and block < points([reach.axis]):
                         return False

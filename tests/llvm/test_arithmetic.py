@@ -91,7 +91,7 @@ def check(cases, arrays, lanes, target=HOST):
 
 
 def test_every_operation_is_covered():
-    assert set(OPERATIONS) | {Ops.CAST, Ops.BITCAST, Ops.WHERE} == ARITHMETIC
+    assert set(OPERATIONS) | {Ops.CAST, Ops.BITCAST, Ops.WHERE, Ops.PAIR_DOT} == ARITHMETIC
 
 
 @pytest.mark.parametrize("target", MACHINES.values(), ids=MACHINES)

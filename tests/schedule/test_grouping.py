@@ -156,3 +156,14 @@ def test_the_layers_after_attention_do_not_take_half_of_it():
 
     arrays = [*(randn(4, 512, 32, seed=seed) for seed in range(3)), randn(128, 128), randn(128, 128)]
     assert largest_buffer(planned(build, *arrays, target=replace(TARGETS["avx2"], cores=2))) <= 512 * 128
+
+
+def test_a_narrow_last_layer_joins_the_group_although_its_result_is_turned():
+    def build(x, first, head):
+        return ops.cumulative_sum(ops.matmul(ops.relu(ops.matmul(x, first)), head), axis=1)
+
+    arrays = [randn(640, 22, 8), randn(8, 64, seed=1), randn(64, 2, seed=2)]
+    function = trace(build, *arrays)
+    compiled = Compiled(job_for(function, replace(TARGETS["avx512"], l2_bytes=80 << 10, cores=2)))
+    assert largest_buffer(compiled.plan) <= arrays[0].size
+    assert_close(call(compiled, arrays), expected(function, arrays))

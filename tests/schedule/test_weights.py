@@ -82,6 +82,12 @@ def test_16_bit_weights_give_what_their_float32_values_do(use):
     assert_close(jg.jit(lambda x: function(x, w))(x), function(x, w.astype(jg.float32).realize()).numpy())
 
 
+@pytest.mark.cpu_only
+def test_a_small_layer_of_16_bit_filters_takes_winograds_algorithm():
+    x, w = drawn((1, 32, 24, 24)), drawn((32, 32, 3, 3), jg.float16)
+    assert 36 * 32 * 32 in float32_sizes(lambda x: F.conv2d(x, w, padding=1), x, target="avx2")
+
+
 def test_convolutions_are_float32_arithmetic():
     x, w = drawn((1, 24, 9, 9), seed=1), drawn((40, 24, 3, 3), jg.bfloat16)
     windows = np.lib.stride_tricks.sliding_window_view(x.numpy(), (3, 3), (2, 3))

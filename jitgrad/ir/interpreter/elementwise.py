@@ -65,6 +65,7 @@ OF_OPERANDS: dict[Ops, Callable[..., Any]] = {
     Ops.SHL: np.left_shift,
     Ops.SHR: np.right_shift,
     Ops.COPYSIGN: np.copysign,
+    Ops.PAIR_DOT: lambda a, b: (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16),
     Ops.LT: np.less,
     Ops.LE: np.less_equal,
     Ops.EQ: np.equal,

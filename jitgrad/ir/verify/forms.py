@@ -56,7 +56,7 @@ UNIFORM: dict[Ops, _Form] = {
     **dict.fromkeys((Ops.ADD, Ops.SUB, Ops.MUL, Ops.FLOORDIV, Ops.MOD, Ops.POW), _Form(2, _NUMBERS)),
     **dict.fromkeys((Ops.MAX, Ops.MIN), _Form(2)),
     **dict.fromkeys((Ops.AND, Ops.OR, Ops.XOR), _Form(2, _BITS)),
-    **dict.fromkeys((Ops.SHL, Ops.SHR), _Form(2, _INTEGERS)),
+    **dict.fromkeys((Ops.SHL, Ops.SHR, Ops.PAIR_DOT), _Form(2, _INTEGERS)),
     Ops.NOT: _Form(1, _BITS),
     Ops.FMA: _Form(3, _FLOATS),
     **dict.fromkeys((Ops.EXPONENT, Ops.MANTISSA, Ops.RSQRT_ESTIMATE, Ops.EXP2_ESTIMATE), _Form(1, _FLOATS)),

@@ -33,6 +33,8 @@ UNGROUPED_TRANSFORM_COST = 60
 WEIGHT_COST = 26
 """Fetching a transformed weight, which is usually too far from the core to hide behind a few products."""
 MIN_GAIN = 1.1
+MAX_WIDENED_FILTERS = 128 * 128
+"""16-bit weights take up to eight times their memory once transformed, which for this many is 2.4 MB."""
 LIKELY_SIDE = 28
 """Of an image whose size is known only at run time: that of a middle layer."""
 
@@ -128,9 +130,10 @@ def winograd(node: UOp, fixed_weights: bool) -> UOp | None:
     plain = len(slides) == 2 and all((s.taps, s.stride, s.dilation) == (TAPS, 1, 1) and s.before >= 0 for s in slides)
     if not plain or operation.groups > 1 or node.dtype is not dtypes.float32 or 0 in (*result, *image.shape):
         return None
-    if isinstance(operation, Convolution) and other.op is Ops.CAST and other.src[0].dtype in dtypes.HALVES:
-        return None  # the transformed weights would take up to eight times their memory
     (batch, features, rows, columns), (_, channels, *extents) = result, image.shape
+    narrow = isinstance(operation, Convolution) and other.op is Ops.CAST and other.src[0].dtype in dtypes.HALVES
+    if narrow and upper(channels * features) > MAX_WIDENED_FILTERS:
+        return None
     if any(upper(s.before + n - out) >= TAPS for s, n, out in zip(slides, extents, (rows, columns), strict=True)):
         return None
     tile = _best_tile(max(lower(batch), 1), lower(channels), lower(features), (rows, columns), fixed_weights)
