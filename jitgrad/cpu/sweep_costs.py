@@ -18,6 +18,8 @@ from jitgrad.schedule.tasks import FORK_CYCLES, tile_count
 TRANSPOSE_COST = 8
 """For each vector: the load, and a shuffle for each bit of the lane number, at one a cycle."""
 LANE_REDUCTION_COST = 14
+IN_TURN_COST = 8
+"""For each lane of a scatter. Its place and value go through memory, which a few steps of arithmetic do not repay."""
 MIN_REUSE = 16
 """A copy in a better layout pays if each element is read this often."""
 
@@ -84,6 +86,8 @@ class SweepCosts:
 
     def _access_cost(self, access: UOp, axis: UOp) -> float:
         step = distance(access, axis)
+        if access.op is Ops.STORE and axis in self.axes.in_order:
+            return IN_TURN_COST * self.lanes
         if step <= 1 or self.packs(access, axis):
             return 1 + (step > 1) * TRANSPOSE_COST * points(access.ranges) / max(points(self.scopes[access]), 1)
         if step <= 4:

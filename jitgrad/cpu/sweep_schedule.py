@@ -64,7 +64,7 @@ class SweepPlanner:
             self.order = sorted(self.order, key=lambda axis: axis not in axes.rows & matrix.ranges)
         self.vectors = self._vector_axes()
         self.free = [a for a in self.order if self.costs.is_free(a) and a not in (*self.vectors, *axes.around_order)]
-        self.rows = self._transposed_rows() or self._tile_rows()
+        self.rows = self._transposed_rows() or self._scattered_rows() or self._tile_rows()
         self.cycles = self.costs.total(self.vectors[0] if self.vectors else None, self.rows) / INSTRUCTIONS_A_CYCLE
 
     def _vector_axes(self) -> list[UOp]:
@@ -93,6 +93,11 @@ class SweepPlanner:
                 if (partner := self.costs.turned_with(access, axis)) and partner in self.free:
                     return {partner: min(self.costs.lanes, 16, power_above(points([partner])))}
         return {}
+
+    def _scattered_rows(self) -> dict[UOp, int]:
+        """A scatter along rows stays in the cache, where counting its steps would take a third of its time."""
+        axis = None if self.vectors or self.kernel.body.src[0].arg.accumulate else self.axes.unrollable_in_order
+        return {axis: min(4, points([axis]))} if axis and self.axes.around_order and axis is self.order[-1] else {}
 
     def _tile_rows(self) -> dict[UOp, int]:
         whole: dict[UOp, int] = {}

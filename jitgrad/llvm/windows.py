@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import from_terms, index_of, node_of, terms_of
+from jitgrad.ir.affine import from_terms, index_of, node_of, terms_of, upper
 from jitgrad.llvm.indices import index_value, shape_of
 from jitgrad.llvm.text import Code, constant, suffix_of, type_of
 from jitgrad.llvm.values import Scopes, Shape, Value, lanes_of
@@ -13,11 +13,15 @@ _FEATURES = {16: "avx512f", 8: "avx2"}
 
 
 def has_windows(scopes: Scopes, node: UOp, shape: Shape) -> bool:
-    """Whether `gather_by_windows` can do a LOAD."""
+    """Whether `gather_by_windows` can do a LOAD, and may gain: a long list of int64 places is seldom in order."""
     memory, lanes = node.src[0], lanes_of(shape)
     size = memory.arg.size if memory.op is Ops.MEMORY else None
     fits = isinstance(size, int) and 2 * lanes <= size < 2**31
-    return fits and node.dtype.itemsize == 4 and _FEATURES.get(lanes) in scopes.target.features
+    if not fits or node.dtype.itemsize != 4 or _FEATURES.get(lanes) not in scopes.target.features:
+        return False
+    vectors = node.src[1].toposort(lambda each: each.op is not Ops.LOAD and bool(each.shape))
+    lists = (each.src[0] for each in vectors if each.op is Ops.LOAD and each.dtype is dtypes.int64)
+    return all(each.op is Ops.MEMORY and 2 * upper(each.arg.size) < upper(memory.arg.size) for each in lists)
 
 
 def _shuffled(code: Code, lanes: int, low: str, high: str, places: str) -> str:

@@ -190,7 +190,7 @@ class Sweeps:
     def _row(self, scope: Scope) -> None:
         if self.scan:
             self._run_scan(scope, self.scan)
-        elif any(self.tiles[axis].size > 1 for axis in self.in_order):
+        elif any(self._writes_in_turn(self.tiles[axis]) for axis in self.in_order):
             store_in_turn(scope, self.body.src[0])
         elif self.sifted:
             self._scatter_rows(scope, self.body.src[0])
@@ -201,6 +201,10 @@ class Sweeps:
             for axes, stores in sweeps.items():
                 self._nest(scope, axes, stores, partial(Scope.store, stores=stores, only=self._writers(scope, axes)))
         scope.staged.clear()
+
+    def _writes_in_turn(self, tile: Tile) -> bool:
+        """A tile's rows are stored in order, but its lanes are not, and what it adds to is loaded all at once."""
+        return tile.lanes > 1 or (tile.rows > 1 and self.body.src[0].arg.accumulate)
 
     def _scatter_rows(self, scope: Scope, written: UOp) -> None:
         memory, index, value, mask, *axes = written.src

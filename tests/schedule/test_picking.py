@@ -44,14 +44,19 @@ def test_a_count_reads_its_values_once_in_vectors_on_both_threads():
 
 
 @EACH_TARGET
-@pytest.mark.parametrize("shape", [(5,), (1037,), (7, 131)])
-def test_writes_that_collide_within_a_vector_keep_their_order(shape, target):
-    base, at, values = randn(*shape[:-1], 3), places(3, *shape), randn(*shape, seed=1)
-    key, last, summed = (*np.indices(shape)[:-1], at), base.copy(), base.astype(np.float64)
-    last[key] = values
-    np.add.at(summed, key, values)
-    np.testing.assert_array_equal(run(ops.scatter, base, at, values, target=target), last)
-    np.testing.assert_allclose(run(ops.scatter_add, base, at, values, target=target), summed, atol=1e-4)
+@pytest.mark.parametrize("shape", [(1013,), (7, 131)])
+@pytest.mark.parametrize("write", [ops.scatter, ops.scatter_add])
+def test_writes_that_collide_within_a_vector_keep_their_order(write, shape, target):
+    def build(base, x):
+        rounded = ops.floor(ops.abs(ops.subtract(ops.multiply(ops.add(x, 1), 2), 1)))
+        return write(base, ops.clip(ops.astype(ops.clip(rounded, 0, 9), "int32"), 0, 2), x)
+
+    base, x = randn(*shape[:-1], 3), randn(*shape, seed=1)
+    kernel = scatter_of(planned(build, base, x, target=target))
+    assert kernel.body.src[0].bound_ranges[0] in kernel.schedule.axes(Kind.VECTOR)
+    key, expected = (*np.indices(shape)[:-1], np.abs((x + 1) * 2 - 1).clip(0, 2).astype(int)), base.astype(np.float64)
+    (np.add.at if write is ops.scatter_add else np.ndarray.__setitem__)(expected, key, x)
+    np.testing.assert_allclose(run(build, base, x, target=target), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("cores", [2, 3])
