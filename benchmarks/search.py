@@ -18,7 +18,7 @@ from jitgrad.cpu.memory import Buffer
 from jitgrad.engine import Compiled
 from jitgrad.engine.compiled import target_for
 from jitgrad.engine.pipeline import Job
-from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.analysis.axes import Axes
 from jitgrad.settings import current_options
 from jitgrad.tensor.transforms.jit import trace_function
 

@@ -8,7 +8,7 @@ from argparse import Namespace
 from contextlib import suppress
 from importlib import metadata
 
-from jitgrad.engine import store
+from jitgrad.engine import disk_cache
 from jitgrad.engine.compiled import target_for
 from jitgrad.engine.devices import target_named, target_names
 from jitgrad.errors import DeviceError
@@ -47,23 +47,23 @@ def _card() -> str:
 
 
 def _usage() -> str:
-    if (folder := store.folder_of(current_options())) is None:
+    if (folder := disk_cache.folder_of(current_options())) is None:
         return "off"
     sizes = []
-    for file in store.own_files(folder):
+    for file in disk_cache.own_files(folder):
         with suppress(FileNotFoundError):  # another process may be sweeping
             sizes += [file.stat().st_size] * file.name.endswith(".entry")
     return f"{len(sizes)} entries, {scaled(sum(sizes), 'B')}, in {printable(folder)}"
 
 
 def cache(given: Namespace) -> None:
-    usage, folder = _usage(), store.folder_of(current_options())
+    usage, folder = _usage(), disk_cache.folder_of(current_options())
     if folder is None:
         print("the cache is off")
     elif given.action == "size":
         print(usage)
     else:
-        for file in store.own_files(folder):
+        for file in disk_cache.own_files(folder):
             with suppress(FileNotFoundError):
                 os.unlink(file)
         print(f"deleted {usage}")

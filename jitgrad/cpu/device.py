@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from jitgrad.cpu.blocks import ALIGNMENT
 from jitgrad.cpu.heuristics import propose_schedule
+from jitgrad.cpu.heuristics.moves import moves_from
 from jitgrad.cpu.launch import Table
-from jitgrad.cpu.memory import Buffer, download, upload
-from jitgrad.cpu.moves import moves_from
+from jitgrad.cpu.memory import ALIGNMENT, Buffer, download, upload
 from jitgrad.cpu.targets import host_target
 from jitgrad.cpu.timing import lap_kernel, seconds
 from jitgrad.ir.target import Target

@@ -10,13 +10,12 @@ from functools import cache, partial
 from itertools import accumulate
 from operator import itemgetter
 
-from jitgrad.cpu import routine
-from jitgrad.cpu.blocks import ALIGNMENT
-from jitgrad.cpu.memory import Buffer
-from jitgrad.cpu.native import load_procedures
-from jitgrad.cpu.pool import POOL_ADDRESS, grow_pool
-from jitgrad.cpu.routine import MAX_SPARE_BYTES, VIEW_BYTES, Base, Field, Header, Kind, Spare
-from jitgrad.cpu.sharing import MAX_THREADS
+from jitgrad.cpu.memory import ALIGNMENT, Buffer
+from jitgrad.cpu.native import routine
+from jitgrad.cpu.native.loading import load_procedures
+from jitgrad.cpu.native.routine import MAX_SPARE_BYTES, VIEW_BYTES, Base, Field, Header, Kind, Spare
+from jitgrad.cpu.native.sharing import MAX_THREADS
+from jitgrad.cpu.native.workers import POOL_ADDRESS, grow_pool
 from jitgrad.cpu.targets import host_target
 from jitgrad.ir import dtypes
 from jitgrad.llvm.procedures import WORD_BYTES

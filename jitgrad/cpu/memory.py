@@ -1,4 +1,4 @@
-"""The memory of one tensor on the CPU."""
+"""The memory of one tensor on the CPU, and the pool that recycles it so that its pages stay mapped."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from jitgrad.cpu.blocks import POOL
 from jitgrad.ir import DType
 from jitgrad.runtime.pool import Pool
 from jitgrad.runtime.storage import Storage, copy_converted
@@ -20,6 +19,41 @@ LEAST_MAPPED_BYTES = 4 << 20
 """A mapping holds a file descriptor, of which a process often has only 1,024. A smaller file is read in about 1 ms."""
 
 _addresses: WeakKeyDictionary[mmap.mmap, int] = WeakKeyDictionary()
+
+ALIGNMENT = 64
+"""A cache line, and the widest vector."""
+HUGE_PAGE_BYTES = 2 << 20
+LARGE_IDLE_BYTES = 256 << 20
+"""The results of a call on tens of millions of values."""
+
+
+class Block:
+    """Memory of the process alone, which goes back to the system when the block dies."""
+
+    __slots__ = ("_memory", "address", "idle_since", "size")
+
+    def __init__(self, size: int) -> None:
+        alignment = ALIGNMENT if size < HUGE_PAGE_BYTES else HUGE_PAGE_BYTES
+        memory = _reserve(size + alignment) if size >= HUGE_PAGE_BYTES else np.empty(size + alignment, np.uint8).data
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        padding = -start % alignment
+        if isinstance(memory, mmap.mmap) and hasattr(mmap, "MADV_HUGEPAGE"):
+            with suppress(OSError):  # The kernel may be built without huge pages.
+                memory.madvise(mmap.MADV_HUGEPAGE, padding, size)
+        self._memory = memory
+        self.address = start + padding
+        self.size = size
+        self.idle_since = 0
+
+
+def _reserve(size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError from None
+
+
+POOL = Pool(Block, ALIGNMENT, LARGE_IDLE_BYTES)
 
 
 class Buffer(Storage):

@@ -7,7 +7,7 @@ from functools import cache
 
 from jitgrad.cpu.launch import load_program
 from jitgrad.cpu.memory import Buffer
-from jitgrad.cpu.native import load_procedures
+from jitgrad.cpu.native.loading import load_procedures
 from jitgrad.cpu.targets import host_target
 from jitgrad.ir import dtypes
 from jitgrad.llvm.loader import Library, compile_object

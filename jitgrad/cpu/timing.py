@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
-from jitgrad.cpu.native import load_procedures, nanoseconds
+from jitgrad.cpu.native.loading import load_procedures, nanoseconds
 from jitgrad.llvm.procedures import Procedure, Word
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from jitgrad.engine import plain
+from jitgrad.engine import encoding
 from jitgrad.engine.kernels import Binary
 from jitgrad.ir import UOp
 from jitgrad.ir.payloads import Index, TensorMap, Transfer
@@ -103,13 +103,13 @@ class Blueprint:
     def to_bytes(self) -> bytes:
         """A line of JSON, and then the object code."""
         objects = [library.object_code for library in self.libraries]
-        return b"".join([plain.encode((self.routine, tuple(map(len, objects)))), b"\n", *objects])
+        return b"".join([encoding.encode((self.routine, tuple(map(len, objects)))), b"\n", *objects])
 
     @staticmethod
     def from_bytes(data: bytes, device: Device) -> Blueprint:
         start = data.index(b"\n") + 1
         records = (Routine, Call, Check, Group, Repeat, HostCall, Needs, TensorMap, Transfer, planned.Turns)
-        routine, lengths = plain.decode(data[:start], records)
+        routine, lengths = encoding.decode(data[:start], records)
         libraries = []
         for length in lengths:
             libraries.append(device.load(data[start : start + length]))

@@ -10,15 +10,15 @@ from itertools import starmap
 from typing import Any
 
 from jitgrad.cpu.memory import release_pages
-from jitgrad.engine import plain, store
+from jitgrad.engine import disk_cache, encoding
 from jitgrad.engine.blueprint import Blueprint, Check, Step
 from jitgrad.engine.devices import CPU, device_named, running_target
 from jitgrad.engine.kernels import compile_kernels, helpers_for, statistics
 from jitgrad.engine.link import Linker, arguments_at, padded_bytes
+from jitgrad.engine.native import loading_runtime
 from jitgrad.engine.pipeline import Job, plan_function, with_search_done
-from jitgrad.engine.runtime import loading_runtime
 from jitgrad.engine.selection import users_passes
-from jitgrad.engine.timing import Stopwatch
+from jitgrad.engine.stopwatch import Stopwatch
 from jitgrad.engine.world import shared_cores
 from jitgrad.errors import DeviceError, LateInterrupt
 from jitgrad.ir import DType, Ops
@@ -29,8 +29,7 @@ from jitgrad.ir.uop import toposort
 from jitgrad.rewrite.graph import without_collector
 from jitgrad.runtime.program import HostCall, Launch, Operand
 from jitgrad.runtime.recording import phase
-from jitgrad.schedule.plan import Plan
-from jitgrad.schedule.rangeify import Updates
+from jitgrad.schedule.plan import Plan, Updates
 from jitgrad.settings import Options
 
 CACHED_FUNCTIONS = 64
@@ -149,11 +148,13 @@ def _disk_key(job: Job, plan: Plan | None) -> bytes | None:
 
     A user's passes could depend on anything, so they always run, and the plan that they lead to stands for them.
     """
-    if job.options.debug or store.folder_of(job.options) is None or users_passes(job.options, "tile", job.target):
+    if job.options.debug or disk_cache.folder_of(job.options) is None or users_passes(job.options, "tile", job.target):
         return None
     try:
-        return plain.encode((replace(job, options=replace(job.options, cache_dir="", passes=()), winners=None), plan))
-    except plain.NotPlainError:  # such as a user's composite, whose decomposition could depend on anything
+        return encoding.encode(
+            (replace(job, options=replace(job.options, cache_dir="", passes=()), winners=None), plan)
+        )
+    except encoding.NotPlainError:  # such as a user's composite, whose decomposition could depend on anything
         return None
 
 
@@ -179,7 +180,7 @@ def compile_function(
     job = Job(function, target_for(options, running_target(device, options.target)), options, updates, constants)
     plan = plan_function(job := with_search_done(job)) if options.passes else None
     key = _disk_key(job, plan)
-    if key and (entry := store.read(key, options)):
+    if key and (entry := disk_cache.read(key, options)):
         with suppress(DeviceError):  # a driver may refuse what a newer one has compiled
             winners, _, code = entry.partition(b"\n")  # the search's own cache may have lost or replaced them
             blueprint = Blueprint.from_bytes(code, device_named(device))
@@ -187,5 +188,5 @@ def compile_function(
             return Compiled(replace(job, winners=winners or None), blueprint)
     compiled = Compiled(job := with_search_done(job), plan=plan)
     if key:
-        store.write(key, (job.winners or b"") + b"\n" + compiled.blueprint.to_bytes(), options)
+        disk_cache.write(key, (job.winners or b"") + b"\n" + compiled.blueprint.to_bytes(), options)
     return compiled

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from jitgrad.cpu.groups import Member, Rounds, Source, launch_group
+from jitgrad.cpu.native.groups import Member, Rounds, Source, launch_group
 from jitgrad.engine.blueprint import Blueprint, Call, Check, Group, HostCall, Repeat, Routine, Step
 from jitgrad.engine.devices import device_named
 from jitgrad.engine.formulas import Formulas

@@ -33,22 +33,22 @@ from jitgrad.rewrite.passes import tallying
 from jitgrad.rewrite.simplify import simplify
 from jitgrad.rewrite.widening import widen_late
 from jitgrad.runtime.recording import phase
-from jitgrad.schedule.algebra import closed_forms
-from jitgrad.schedule.chaining import chain_kernels, summed_alike
-from jitgrad.schedule.fusion import fuse_kernels
-from jitgrad.schedule.grouping import group_kernels
-from jitgrad.schedule.inplace import drop_copies, update_in_place
 from jitgrad.schedule.loops import Schedule
-from jitgrad.schedule.members import separate_members, suits_one_core
-from jitgrad.schedule.ordered import block_ordered
-from jitgrad.schedule.overlap import overlap_transfers
-from jitgrad.schedule.packing import constant_buffers, prepare_constants, stage_ahead
-from jitgrad.schedule.plan import Handwritten, Kernel, Plan, unseal
-from jitgrad.schedule.rangeify import Updates, rangeify
-from jitgrad.schedule.repeats import alternate_buffers, count_apart, hoist_from_loops
+from jitgrad.schedule.passes.attention_fusion import chain_kernels, summed_alike
+from jitgrad.schedule.passes.closed_forms import closed_forms
+from jitgrad.schedule.passes.code_sharing import share_constants, share_starts
+from jitgrad.schedule.passes.fusion import fuse_kernels
+from jitgrad.schedule.passes.grouping import group_kernels
+from jitgrad.schedule.passes.inplace import drop_copies, update_in_place
+from jitgrad.schedule.passes.members import separate_members, suits_one_core
+from jitgrad.schedule.passes.ordered import block_ordered
+from jitgrad.schedule.passes.overlap import overlap_transfers
+from jitgrad.schedule.passes.packing import constant_buffers, prepare_constants, stage_ahead
+from jitgrad.schedule.passes.repeats import alternate_buffers, count_apart, hoist_from_loops
+from jitgrad.schedule.passes.splitting import limit_arguments, split_reductions
+from jitgrad.schedule.plan import Handwritten, Kernel, Plan, Updates, unseal
+from jitgrad.schedule.rangeify.kernels import rangeify
 from jitgrad.schedule.reshaping import renumber_ranges, simplify_ranges
-from jitgrad.schedule.splitting import limit_arguments, split_reductions
-from jitgrad.schedule.starts import share_constants, share_starts
 from jitgrad.settings import Options
 from jitgrad.tile.lower import lower_kernel
 from jitgrad.tile.maths import expand_maths

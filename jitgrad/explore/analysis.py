@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from jitgrad.engine.timing import step_name
+from jitgrad.engine.stopwatch import step_name
 from jitgrad.explore.listing import reason_for
 from jitgrad.explore.lowering import Lowering
 from jitgrad.explore.roofline import Level, Precision, Roofline, nominal_roofline
@@ -16,7 +16,7 @@ from jitgrad.explore.tables import format_lines, format_table, scaled
 from jitgrad.ir import dtypes
 from jitgrad.ir.uop import Origin
 from jitgrad.ops.arguments import require_function
-from jitgrad.schedule.census import census, kernels_of, working_steps
+from jitgrad.schedule.analysis.census import census, kernels_of, working_steps
 from jitgrad.schedule.loops import Dots
 from jitgrad.schedule.plan import Step
 

@@ -22,7 +22,7 @@ from jitgrad.ir.tiles import TileKernel
 from jitgrad.ir.uop import GradientOrigin, LabelledOrigin, Origin, sink
 from jitgrad.llvm.emitter import emit_kernel
 from jitgrad.llvm.loader import assembly
-from jitgrad.schedule.census import kernels_of, working_steps
+from jitgrad.schedule.analysis.census import kernels_of, working_steps
 from jitgrad.schedule.plan import Kernel, Plan, Step
 
 Record = dict[str, Any]

@@ -9,9 +9,9 @@ from jitgrad.engine.blueprint import in_order
 from jitgrad.explore.tables import format_lines
 from jitgrad.ir import UOp
 from jitgrad.ir.printer import format_kernel
-from jitgrad.schedule.census import kernels_of
+from jitgrad.schedule.analysis.census import kernels_of
+from jitgrad.schedule.analysis.naming import kernel_name
 from jitgrad.schedule.loops import Schedule
-from jitgrad.schedule.naming import kernel_name
 from jitgrad.schedule.plan import Check, Group, HostCall, Plan, Repeat, Sealed, Step
 
 _GROUPED = "so that what one kernel passes to the next stays in a core's cache"

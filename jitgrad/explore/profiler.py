@@ -17,7 +17,7 @@ import numpy as np
 
 from jitgrad.engine.atomic import replacing
 from jitgrad.engine.pipeline import Job, plan_function
-from jitgrad.engine.timing import Run, Stopwatch
+from jitgrad.engine.stopwatch import Run, Stopwatch
 from jitgrad.explore.analysis import KernelCost, costs_of
 from jitgrad.explore.picture import Point, draw_rooflines
 from jitgrad.explore.roofline import Roofline, roofline_here

@@ -24,7 +24,7 @@ from jitgrad.ir.interpreter.tiles import step_tiles
 from jitgrad.ir.printer import format_graph, format_payload, format_type, operation_name, value_names
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.ir.uop import Origin
-from jitgrad.schedule.naming import kernel_name
+from jitgrad.schedule.analysis.naming import kernel_name
 from jitgrad.schedule.plan import BLOCK, Check, Group, Handwritten, Kernel, Plan, Repeat
 from jitgrad.tensor.transforms.jit import drafted
 

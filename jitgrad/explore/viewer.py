@@ -24,7 +24,7 @@ from jitgrad.ir import dtypes
 from jitgrad.ops.arguments import require_function
 from jitgrad.rewrite import observing
 from jitgrad.runtime.recording import recording
-from jitgrad.schedule.census import working_steps
+from jitgrad.schedule.analysis.census import working_steps
 from jitgrad.schedule.plan import HostCall
 
 _PAGE = Path(__file__).with_name("page")

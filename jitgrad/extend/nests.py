@@ -9,7 +9,7 @@ from typing import Any, Self
 from jitgrad.errors import ScheduleError
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.target import Target
-from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.analysis.axes import Axes
 from jitgrad.schedule.loops import Dots, Place
 from jitgrad.schedule.plan import Kernel
 from jitgrad.schedule.ranges import extent_of

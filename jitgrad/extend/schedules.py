@@ -11,13 +11,13 @@ from typing import overload
 from jitgrad.engine.pipeline import Job, build_tiles
 from jitgrad.errors import CompilerError, ScheduleError
 from jitgrad.extend.nests import Edits, LoopNest
-from jitgrad.gpu.contract_schedule import Choice, PipelinePlanner
+from jitgrad.gpu.heuristics.contract import Choice, PipelinePlanner
 from jitgrad.ir import UOp
 from jitgrad.ir.verify import verify_tiles
 from jitgrad.ops.arguments import require_function
 from jitgrad.rewrite import Pass
-from jitgrad.schedule.axes import Axes
-from jitgrad.schedule.contraction import transposed_against
+from jitgrad.schedule.analysis.axes import Axes
+from jitgrad.schedule.analysis.contraction import transposed_against
 from jitgrad.schedule.legality import MAX_RUN, check_schedule, reduction_blocks, tile_size
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule
 from jitgrad.schedule.plan import Kernel, Plan

@@ -7,10 +7,10 @@ from contextlib import suppress
 from jitgrad.errors import DeviceError
 from jitgrad.gpu.driver import driver
 from jitgrad.gpu.heuristics import propose_schedule
+from jitgrad.gpu.heuristics.moves import moves_from
 from jitgrad.gpu.launch import load_program
 from jitgrad.gpu.library import Compilation, Library, residency
 from jitgrad.gpu.memory import ALIGNMENT, GpuBuffer, download, synchronize, upload
-from jitgrad.gpu.moves import moves_from
 from jitgrad.gpu.timing import lap_kernel, seconds
 from jitgrad.ir.target import Target
 from jitgrad.runtime.device import Device

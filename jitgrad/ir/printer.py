@@ -15,10 +15,9 @@ from jitgrad.ir import dtypes
 from jitgrad.ir.affine import TRUE
 from jitgrad.ir.opcodes import COMPARISONS, Ops
 from jitgrad.ir.payloads import Function, Shape
-from jitgrad.ir.tiles import Loop, TileKernel
+from jitgrad.ir.tiles import Loop, TileKernel, free_variables
 from jitgrad.ir.trampoline import Steps, run_steps
 from jitgrad.ir.uop import UOp, toposort
-from jitgrad.ir.variables import free_variables
 
 _INDENT = "    "
 _LONGEST_INLINE = 60  # half a line: a longer expression gets a name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from jitgrad.ir import dtypes
@@ -59,3 +60,20 @@ class TileKernel:
     """How many neighbouring blocks run at the same time, within reach of one another."""
     resident: int = 1
     """How many blocks must fit a multiprocessor's registers at once."""
+
+
+def free_variables(nodes: Iterable[UOp]) -> dict[UOp, frozenset[UOp]]:
+    """For nodes listed sources first: the VARIABLEs under each that no LOOP under it binds."""
+    free: dict[UOp, frozenset[UOp]] = {}
+
+    def under(*sources: UOp) -> frozenset[UOp]:
+        return frozenset().union(*(free[source] for source in sources))
+
+    for node in nodes:
+        if node.op is Ops.LOOP:
+            loop = Loop.of(node)
+            inside = under(loop.body, *loop.following) - {loop.counter, *loop.carried}
+            free[node] = inside | under(loop.start, loop.stop, *loop.initial)
+        else:
+            free[node] = frozenset((node,)) if node.op is Ops.VARIABLE else under(*node.src)
+    return free

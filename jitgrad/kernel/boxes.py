@@ -12,15 +12,15 @@ from jitgrad.ir.instructions import CHUNK_BYTES, Await, Queue
 from jitgrad.ir.payloads import Index
 from jitgrad.kernel.blocks import Block, Box, flat
 from jitgrad.kernel.statements import Loop, Product, Store, extents, flattened, reads_in, values_of
+from jitgrad.schedule.analysis.matrices import copies_for, map_axes
 from jitgrad.schedule.loops import Copies, Dots, Pipeline
-from jitgrad.schedule.matrices import copies_for, map_axes
 from jitgrad.schedule.ranges import load, new_range
 from jitgrad.tile.builder import State
-from jitgrad.tile.dots import Dot
-from jitgrad.tile.feeds import Corner, Feed, Ring
-from jitgrad.tile.pipelined import feed_for, outgoing_length, store_boxes
+from jitgrad.tile.pipelined.dots import Dot
+from jitgrad.tile.pipelined.feeds import Corner, Feed, Ring
+from jitgrad.tile.pipelined.parts import feed_for, outgoing_length, store_boxes
+from jitgrad.tile.pipelined.sheets import Sheet
 from jitgrad.tile.scope import Scope
-from jitgrad.tile.sheets import Sheet
 from jitgrad.tile.walk import Binding
 
 _Side: TypeAlias = tuple[UOp, int]

@@ -30,7 +30,7 @@ from jitgrad.kernel.statements import (
     read,
 )
 from jitgrad.rewrite import graph_rewrite
-from jitgrad.schedule.algebra import closed_forms
+from jitgrad.schedule.passes.closed_forms import closed_forms
 from jitgrad.schedule.plan import Kernel
 from jitgrad.schedule.ranges import fold, load, new_range, store
 from jitgrad.schedule.reshaping import renumber_ranges, simplify_ranges

@@ -35,9 +35,9 @@ from jitgrad.kernel.statements import (
 )
 from jitgrad.tile.accumulate import combine
 from jitgrad.tile.builder import Builder, State, expand, positions, reduce, select
-from jitgrad.tile.dots import Dot
-from jitgrad.tile.feeds import SHORTEST_COPY
-from jitgrad.tile.sheets import Sheet
+from jitgrad.tile.pipelined.dots import Dot
+from jitgrad.tile.pipelined.feeds import SHORTEST_COPY
+from jitgrad.tile.pipelined.sheets import Sheet
 from jitgrad.tile.threads import Exchanges, across
 
 

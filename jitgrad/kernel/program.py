@@ -14,9 +14,9 @@ from jitgrad.engine.devices import CPU
 from jitgrad.errors import ScheduleError
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import digits_of, index_of
-from jitgrad.ir.blocks import limit_faults
 from jitgrad.ir.interpreter import run_tiles
 from jitgrad.ir.interpreter.numbers import from_storage, to_storage
+from jitgrad.ir.limits import limit_faults
 from jitgrad.ir.payloads import Index, Memory, TileProgram
 from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import TileKernel
@@ -25,7 +25,7 @@ from jitgrad.kernel.on_gpu import GpuBlock
 from jitgrad.kernel.statements import Barrier, Source, Statement, extents
 from jitgrad.tile.builder import Builder
 from jitgrad.tile.lower import maps_of, task_below
-from jitgrad.tile.pipelined import in_bands
+from jitgrad.tile.pipelined.parts import in_bands
 
 
 @dataclass(frozen=True)

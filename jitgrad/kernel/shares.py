@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from jitgrad.errors import ScheduleError
 from jitgrad.ir import UOp
 from jitgrad.ir.affine import TRUE, all_of, index_of, nonnegative
-from jitgrad.ir.blocks import register_limit
 from jitgrad.ir.instructions import DOT_DEPTH, GROUP
+from jitgrad.ir.limits import register_limit
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import WARP
@@ -26,12 +26,12 @@ from jitgrad.kernel.statements import (
     flattened,
     reads_in,
 )
+from jitgrad.schedule.analysis.matrices import units_for
 from jitgrad.schedule.legality import MAX_TILE_ROWS
 from jitgrad.schedule.loops import Dots
-from jitgrad.schedule.matrices import units_for
 from jitgrad.schedule.ranges import power_above
 from jitgrad.tile.builder import Builder, positions, shape_of
-from jitgrad.tile.dots import DOTS, Dot
+from jitgrad.tile.pipelined.dots import DOTS, Dot
 from jitgrad.tile.threads import Team
 from jitgrad.tile.walk import Tile
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from jitgrad.ir import DType, UOp, dtypes
+from jitgrad.llvm.gpu_accesses import load_rows, store_rows
 from jitgrad.llvm.indices import index_value, mask_constant, parts_of, row_addresses, shape_of
 from jitgrad.llvm.text import Code, constant, suffix_of, type_of
-from jitgrad.llvm.threads import load_rows, store_rows
 from jitgrad.llvm.values import Scopes, Shape, Value, lanes_of
 from jitgrad.llvm.windows import gather_by_windows, has_windows
 

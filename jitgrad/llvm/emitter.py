@@ -17,11 +17,11 @@ from jitgrad.llvm import indices
 from jitgrad.llvm.accesses import emit_load, emit_prefetch, emit_store
 from jitgrad.llvm.arithmetic import emit_elementwise
 from jitgrad.llvm.frames import cpu_frame, gpu_frame
+from jitgrad.llvm.gpu_accesses import BARRIER, emit_shuffle
 from jitgrad.llvm.indices import shape_of
 from jitgrad.llvm.instructions import emit_instruction, operands_needed
 from jitgrad.llvm.lanes import emit_cumulative, emit_permute, emit_reduce, sums_products
 from jitgrad.llvm.text import constant, type_of
-from jitgrad.llvm.threads import BARRIER, emit_shuffle
 from jitgrad.llvm.values import Scopes, Value, lanes_of, row_count
 
 LONG_SIDE = 60

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from jitgrad.ir import Ops
-from jitgrad.ir.blocks import shared_layout
+from jitgrad.ir.limits import shared_layout
 from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import TileKernel
 from jitgrad.llvm.accesses import SPARE, ZEROS, ZEROS_BYTES

@@ -14,8 +14,7 @@ from typing import IO
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import GraphProto, ModelProto, StringStringEntryProto, TensorProto
 
-from jitgrad.cpu.blocks import ALIGNMENT
-from jitgrad.cpu.memory import LEAST_MAPPED_BYTES, map_file
+from jitgrad.cpu.memory import ALIGNMENT, LEAST_MAPPED_BYTES, map_file
 from jitgrad.onnx.tensors import TensorReader
 
 LEAST_MOVED_BYTES = 64 << 10

@@ -1,1 +1,4 @@
-"""From a graph to kernels: what is fused, what is stored and in which layout, and in what order it runs."""
+"""From a graph to scheduled kernels.
+
+The modules here are the level's data and tools. `rangeify` makes a plan, `passes` improve it, and `analysis` reads it.
+"""

@@ -9,11 +9,11 @@ from jitgrad.errors import ScheduleError
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.opcodes import ELEMENTWISE
 from jitgrad.ir.target import Target
+from jitgrad.schedule.analysis.attention import Chain
+from jitgrad.schedule.analysis.axes import Axes
+from jitgrad.schedule.analysis.matrices import copies_for, units_for
 from jitgrad.schedule.arena import aligned
-from jitgrad.schedule.axes import Axes
-from jitgrad.schedule.chain import Chain
 from jitgrad.schedule.loops import Copies, Dots, Kind, Pipeline, Place, Schedule, Stage
-from jitgrad.schedule.matrices import copies_for, units_for
 from jitgrad.schedule.plan import Kernel
 from jitgrad.schedule.ranges import kept_extent, longest, narrowed, nodes_of
 

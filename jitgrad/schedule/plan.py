@@ -283,3 +283,7 @@ def spill(value: UOp, axes: list[UOp], plan: Plan) -> tuple[UOp, UOp]:
     size = point_count(axes)
     memory = plan.new_buffer(value.dtype, upper(size) if varies_by_block(node_of(size)) else size)
     return store(memory, dense_offset(axes), value, axes), load(memory, dense_offset(axes))
+
+
+Updates: TypeAlias = tuple[tuple[int, int], ...]
+"""Pairs of the number of a function's result and that of the parameter which it is written over."""

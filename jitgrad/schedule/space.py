@@ -8,16 +8,16 @@ from functools import cached_property
 
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.target import Target
-from jitgrad.schedule.axes import Axes
-from jitgrad.schedule.contraction import (
+from jitgrad.schedule.analysis.axes import Axes
+from jitgrad.schedule.analysis.contraction import (
     reduction_in_blocks,
     transposed_against,
     writing_axis,
 )
-from jitgrad.schedule.cost import OP_COSTS
+from jitgrad.schedule.analysis.naming import kernel_name
+from jitgrad.schedule.costs import OP_COSTS
 from jitgrad.schedule.legality import objection, reduction_blocks, scratch_bytes, tile_rows, tile_size
 from jitgrad.schedule.loops import Kind, Place, Schedule
-from jitgrad.schedule.naming import kernel_name
 from jitgrad.schedule.plan import Kernel
 from jitgrad.schedule.ranges import extent_of, longest
 from jitgrad.schedule.tasks import FORK_CYCLES, cut, tile_count

@@ -18,8 +18,8 @@ from jitgrad.ir.affine import (
     substitute,
     upper,
 )
-from jitgrad.ir.blocks import shared_layout
 from jitgrad.ir.instructions import Instruction
+from jitgrad.ir.limits import shared_layout
 from jitgrad.ir.payloads import Index, Memory, Reduction, Span, Variable, Write
 from jitgrad.ir.tiles import Loop
 

@@ -18,14 +18,13 @@ from functools import partial
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import ceil_div, divide, index_of, lower, maximum, minimum, nonnegative, substitute, upper
 from jitgrad.ir.payloads import Index
-from jitgrad.schedule.contraction import Contraction
+from jitgrad.schedule.analysis.contraction import Contraction
 from jitgrad.schedule.loops import Kind, Schedule, Stage
 from jitgrad.schedule.ranges import dense_strides, extent_of, narrowed, offset, stride_of
 from jitgrad.tile.accumulate import combine, filled
 from jitgrad.tile.builder import CACHE_LINE, Builder, State, first_of, positions, shape_of
 from jitgrad.tile.scope import Scope
-from jitgrad.tile.sweeps import tiles_of
-from jitgrad.tile.walk import Block, Interior, Remainder, Tile, Walk
+from jitgrad.tile.walk import Block, Interior, Remainder, Tile, Walk, tiles_of
 
 
 def narrows_last_panel(vectors: int, width: int) -> bool:

@@ -8,14 +8,14 @@ from jitgrad.ir.instructions import CopyBox, StoreBox
 from jitgrad.ir.payloads import Index, TensorMap, Variable
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.tiles import TileKernel
+from jitgrad.schedule.analysis.naming import kernel_name
 from jitgrad.schedule.loops import Kind, Pipeline, Schedule
-from jitgrad.schedule.naming import kernel_name
 from jitgrad.schedule.plan import arguments_of
 from jitgrad.schedule.ranges import extent_of, nodes_of
-from jitgrad.tile.attention import PipelinedChain
 from jitgrad.tile.builder import Builder, State
 from jitgrad.tile.contract import Contract
-from jitgrad.tile.pipelined import PipelinedContract
+from jitgrad.tile.pipelined.attention import PipelinedChain
+from jitgrad.tile.pipelined.contract import PipelinedContract
 from jitgrad.tile.sweeps import Sweeps
 from jitgrad.tile.walk import Block
 

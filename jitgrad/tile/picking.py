@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import all_of, ceil_div, from_terms, index_of, minimum, node_of, ranges_of, terms_of, upper
 from jitgrad.ir.payloads import Index
-from jitgrad.schedule.contraction import contiguous_axis
+from jitgrad.schedule.analysis.contraction import contiguous_axis
 from jitgrad.schedule.ranges import dense_strides, estimate, extent_of, is_fixed, nodes_of, offset, points, stride_of
 from jitgrad.tile.builder import CACHE_LINE, Builder, State, expand, positions, shape_of
 from jitgrad.tile.scope import Scope

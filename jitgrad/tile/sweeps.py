@@ -15,7 +15,7 @@ from functools import partial
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import TRUE, ceil_div, index_of, maximum, minimum, tested_index, upper
 from jitgrad.ir.payloads import Index, Reduction, Write
-from jitgrad.schedule.cost import OP_COSTS
+from jitgrad.schedule.costs import OP_COSTS
 from jitgrad.schedule.loops import Kind, Place, Schedule
 from jitgrad.schedule.ranges import (
     dense_strides,
@@ -37,47 +37,16 @@ from jitgrad.tile.builder import (
     positions,
     reduce,
     shape_of,
-    thread_number,
 )
 from jitgrad.tile.picking import PREFETCH_BYTES, fetch_rows, picked_rows, store_in_turn, walk_where
 from jitgrad.tile.scope import Scope
-from jitgrad.tile.threads import Exchanges, Team, across, running
-from jitgrad.tile.walk import Binding, Block, Interior, Remainder, Tile, Walk, interior_of
+from jitgrad.tile.threads import Exchanges, across, running
+from jitgrad.tile.walk import Binding, Block, Interior, Remainder, Tile, Walk, interior_of, tiles_of
 
 RUN_LENGTH = 32
 """How many floats are added in turn before they join a wider total. 32 times 0.1 is within 3e-7 in float32."""
 MAX_SPLIT_NODES = 300
 """A longer kernel is not written twice more to run its interior without masks."""
-
-
-def teams_of(schedule: Schedule) -> dict[UOp, Team]:
-    """The threads of a GPU's block that run along each axis."""
-    teams: dict[UOp, Team] = {}
-    group: Team | None = None
-    stride = 1
-    for loop in reversed(schedule.loops):
-        if loop.kind is Kind.LOCAL or (loop.kind is Kind.GROUP and not group):
-            teams[loop.axis] = Team(loop.count or 1, stride)
-            group, stride = teams[loop.axis] if loop.kind is Kind.GROUP else group, stride * teams[loop.axis].count
-        elif loop.kind is Kind.GROUP and group:
-            teams[loop.axis] = group
-    return teams
-
-
-def tiles_of(schedule: Schedule) -> dict[UOp, Tile]:
-    """Vector axes share the last two axes of a tile, and each other upcast axis has one of its own."""
-    tiles: dict[UOp, Tile] = {}
-    places = itertools.count(2)
-    for axis in [*reversed(schedule.axes(Kind.UPCAST)), *schedule.axes(*Kind)]:
-        rows, lanes = schedule.count(axis, Kind.UPCAST), schedule.count(axis, Kind.VECTOR)
-        tiles[axis] = tiles.get(axis) or Tile(rows, lanes, next(places) if rows > 1 and lanes == 1 else 1)
-    if teams := teams_of(schedule):
-        last = {loop.axis: loop.kind for loop in schedule.loops if loop.kind is not Kind.VECTOR}
-        thread = thread_number(schedule.threads)
-        for axis, tile in tiles.items():
-            adjacent = axis in teams and last[axis] is Kind.UPCAST
-            tiles[axis] = replace(tile, team=teams.get(axis, Team()), thread=thread, adjacent=adjacent)
-    return tiles
 
 
 def stored_in_passing(body: UOp) -> dict[UOp, UOp]:

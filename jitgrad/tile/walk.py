@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -23,8 +24,9 @@ from jitgrad.ir.affine import (
     upper,
 )
 from jitgrad.ir.payloads import Index
+from jitgrad.schedule.loops import Kind, Schedule
 from jitgrad.schedule.ranges import estimate
-from jitgrad.tile.builder import Builder, State, positions
+from jitgrad.tile.builder import Builder, State, positions, thread_number
 from jitgrad.tile.threads import Team
 
 
@@ -243,3 +245,33 @@ def interior_of(axis: UOp, extent: Index, conditions: Iterable[UOp]) -> Interior
             start, stop = maximum(start, ends[0]), minimum(stop, ends[1])
             held.append(condition)
     return Interior(start, stop, frozenset(held)) if held else None
+
+
+def teams_of(schedule: Schedule) -> dict[UOp, Team]:
+    """The threads of a GPU's block that run along each axis."""
+    teams: dict[UOp, Team] = {}
+    group: Team | None = None
+    stride = 1
+    for loop in reversed(schedule.loops):
+        if loop.kind is Kind.LOCAL or (loop.kind is Kind.GROUP and not group):
+            teams[loop.axis] = Team(loop.count or 1, stride)
+            group, stride = teams[loop.axis] if loop.kind is Kind.GROUP else group, stride * teams[loop.axis].count
+        elif loop.kind is Kind.GROUP and group:
+            teams[loop.axis] = group
+    return teams
+
+
+def tiles_of(schedule: Schedule) -> dict[UOp, Tile]:
+    """Vector axes share the last two axes of a tile, and each other upcast axis has one of its own."""
+    tiles: dict[UOp, Tile] = {}
+    places = itertools.count(2)
+    for axis in [*reversed(schedule.axes(Kind.UPCAST)), *schedule.axes(*Kind)]:
+        rows, lanes = schedule.count(axis, Kind.UPCAST), schedule.count(axis, Kind.VECTOR)
+        tiles[axis] = tiles.get(axis) or Tile(rows, lanes, next(places) if rows > 1 and lanes == 1 else 1)
+    if teams := teams_of(schedule):
+        last = {loop.axis: loop.kind for loop in schedule.loops if loop.kind is not Kind.VECTOR}
+        thread = thread_number(schedule.threads)
+        for axis, tile in tiles.items():
+            adjacent = axis in teams and last[axis] is Kind.UPCAST
+            tiles[axis] = replace(tile, team=teams.get(axis, Team()), thread=thread, adjacent=adjacent)
+    return tiles

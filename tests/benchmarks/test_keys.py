@@ -5,7 +5,7 @@ import pytest
 import benchmarks
 from benchmarks.workloads import draw_case, rows_on
 from jitgrad.cpu.targets import host_target
-from jitgrad.engine import plain
+from jitgrad.engine import encoding
 from jitgrad.engine.pipeline import Job
 from jitgrad.settings import Options
 from jitgrad.tensor.transforms.jit import trace_function
@@ -14,4 +14,4 @@ from jitgrad.tensor.transforms.jit import trace_function
 @pytest.mark.parametrize("row", [row for row in rows_on("cpu") if draw_case(row, 0).kind != "eager"])
 def test_a_workload_has_a_key(row):
     function, updates, constants = trace_function(*benchmarks.load(row), {})
-    assert plain.encode(Job(function, host_target(), Options(), updates, constants))
+    assert encoding.encode(Job(function, host_target(), Options(), updates, constants))

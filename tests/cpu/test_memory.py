@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jitgrad.cpu import blocks
+from jitgrad.cpu import memory
 from jitgrad.cpu.memory import Buffer
 from jitgrad.ir import dtypes
 from jitgrad.runtime.pool import SMALL_BYTES
 from tests.cpu.kernels import linux_only, resident_bytes, run_script
 
-SIZES = [0, 1, 65, 4097, SMALL_BYTES + 1, blocks.HUGE_PAGE_BYTES + 1]
+SIZES = [0, 1, 65, 4097, SMALL_BYTES + 1, memory.HUGE_PAGE_BYTES + 1]
 
 
 def of_bytes(size):
@@ -43,7 +43,7 @@ def test_live_buffers_are_aligned_and_apart(size):
 
 def test_a_size_class_fits_with_little_to_spare():
     for nbytes in [*range(2000), *((1 << power) + nudge for power in range(11, 40) for nudge in (-1, 0, 1))]:
-        assert nbytes <= blocks.POOL.size_class(nbytes).size <= max(nbytes + 64, nbytes * 1.25)
+        assert nbytes <= memory.POOL.size_class(nbytes).size <= max(nbytes + 64, nbytes * 1.25)
 
 
 def _unaligned():
@@ -137,7 +137,7 @@ def test_repeated_allocation_takes_no_page_faults():
 @linux_only
 @pytest.mark.parametrize("size", [1000, 100_000, 3 << 20])
 def test_idle_memory_is_bounded(size, monkeypatch):
-    monkeypatch.setattr(blocks.POOL, "idle_limit", 8 << 20)
+    monkeypatch.setattr(memory.POOL, "idle_limit", 8 << 20)
     of_bytes(1 << 20)  # Its return trims the pool to the new limit.
     before = resident_bytes()
     buffers = [of_bytes(size) for _ in range((48 << 20) // size)]
@@ -147,11 +147,11 @@ def test_idle_memory_is_bounded(size, monkeypatch):
 
 
 def test_the_blocks_idle_longest_go_first(monkeypatch):
-    monkeypatch.setattr(blocks.POOL, "idle_limit", 1 << 20)
+    monkeypatch.setattr(memory.POOL, "idle_limit", 1 << 20)
     sizes = [384 << 10, 256 << 10, 320 << 10, 448 << 10]
     for size in sizes:
         of_bytes(size)
-    assert [len(blocks.POOL.size_class(size).idle) for size in sizes] == [0, 1, 1, 1]
+    assert [len(memory.POOL.size_class(size).idle) for size in sizes] == [0, 1, 1, 1]
 
 
 @linux_only
@@ -171,7 +171,7 @@ def test_idle_blocks_make_way_when_memory_runs_out():
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
 def test_large_buffers_ask_for_huge_pages():
     buffer = of_bytes(5 << 20)
-    assert buffer.address % blocks.HUGE_PAGE_BYTES == 0
+    assert buffer.address % memory.HUGE_PAGE_BYTES == 0
     inside = False
     for first, *rest in map(str.split, Path("/proc/self/smaps").read_text().splitlines()):
         if not first.endswith(":"):
@@ -194,7 +194,7 @@ def test_a_forked_child_cannot_change_its_parent():
 
 
 def test_threads_never_get_the_same_block(monkeypatch):
-    monkeypatch.setattr(blocks.POOL, "idle_limit", 200_000)
+    monkeypatch.setattr(memory.POOL, "idle_limit", 200_000)
 
     def churn(mark):
         for _ in range(1000):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jitgrad.cpu import routine, sharing
+from jitgrad.cpu.native import routine, sharing
 from jitgrad.cpu.targets import host_target
 from jitgrad.engine.devices import target_named
 from jitgrad.llvm.loader import compile_object

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jitgrad import ops
-from jitgrad.engine.plain import NotPlainError, decode, encode
+from jitgrad.engine.encoding import NotPlainError, decode, encode
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import evaluate, maximum, size
 from jitgrad.ir.payloads import Composite, Function, Memory, Variable, WhileLoop

@@ -16,7 +16,7 @@ import jitgrad.nn.functional as F
 from jitgrad import Tensor, engine, nn, optim
 from jitgrad import kernel as k
 from jitgrad.engine.search import driver
-from jitgrad.engine.timing import Stopwatch
+from jitgrad.engine.stopwatch import Stopwatch
 from jitgrad.explore.lowering import Lowering
 from jitgrad.explore.viewer import rehearse
 from jitgrad.schedule.loops import Kind

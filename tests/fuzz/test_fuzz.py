@@ -7,7 +7,7 @@ import pytest
 
 import jitgrad as jg
 from jitgrad import ops
-from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.analysis.axes import Axes
 from jitgrad.schedule.loops import Place
 from tests.engine.running import TARGETS, assert_close, job_for, randn, run_native, trace
 from tests.fuzz.compare import WAYS, check, program_of

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from jitgrad.cpu.blocks import Block
+from jitgrad.cpu.memory import Block
 from jitgrad.engine import devices
 from jitgrad.gpu import driver
 from jitgrad.llvm.loader import Library

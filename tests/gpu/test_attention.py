@@ -5,7 +5,7 @@ import pytest
 
 from jitgrad.autodiff import gradients
 from jitgrad.engine.pipeline import plan_function
-from jitgrad.gpu import chain_schedule
+from jitgrad.gpu.heuristics import attention as heuristics
 from jitgrad.gpu.targets import TARGETS
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import size, upper
@@ -15,7 +15,7 @@ from jitgrad.ops.manipulation import matrix_transpose
 from jitgrad.ops.neural.activations import softmax
 from jitgrad.ops.neural.attention import scaled_dot_product_attention as attention
 from jitgrad.schedule.loops import Dots, Kind
-from jitgrad.tile import attention as tiles
+from jitgrad.tile.pipelined import attention as tiles
 from tests.engine.running import job_for, trace
 from tests.gpu.products import assemble, check, function_of, pipelines, ptx_of, small
 from tests.gpu.sweeps import kernels_of, run
@@ -30,7 +30,7 @@ on_each_unit = pytest.mark.parametrize(("name", "dtype", "dots"), UNITS, ids=[do
 
 @pytest.fixture(autouse=True)
 def short_rows_on_warpgroups(monkeypatch):
-    monkeypatch.setattr(chain_schedule, "LONG_ROW", 0)
+    monkeypatch.setattr(heuristics, "LONG_ROW", 0)
 
 
 def with_gradients(**options):

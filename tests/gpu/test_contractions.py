@@ -9,7 +9,7 @@ import pytest
 from jitgrad.autodiff import gradients
 from jitgrad.engine.pipeline import plan_function
 from jitgrad.errors import CompilerError, ScheduleError
-from jitgrad.gpu.contract_schedule import TILINGS, PipelinePlanner
+from jitgrad.gpu.heuristics.contract import TILINGS, PipelinePlanner
 from jitgrad.gpu.targets import TARGETS
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import size
@@ -19,10 +19,10 @@ from jitgrad.ops.linalg import matmul
 from jitgrad.ops.manipulation import matrix_transpose
 from jitgrad.ops.neural.activations import relu
 from jitgrad.ops.neural.convolution import conv2d
-from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.analysis.axes import Axes
 from jitgrad.schedule.legality import check_schedule
 from jitgrad.schedule.loops import Copies, Dots
-from jitgrad.tile.feeds import Ring
+from jitgrad.tile.pipelined.feeds import Ring
 from tests.engine.running import job_for
 from tests.gpu.products import assemble, check, function_of, pipelines, ptx_of, small
 from tests.gpu.sweeps import run

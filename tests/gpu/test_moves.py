@@ -9,7 +9,7 @@ from jitgrad import ops
 from jitgrad.engine.pipeline import plan_function
 from jitgrad.engine.search import winners
 from jitgrad.engine.search.task import uses_in, with_winners
-from jitgrad.gpu.moves import moves_from
+from jitgrad.gpu.heuristics.moves import moves_from
 from jitgrad.ir import dtypes
 from jitgrad.schedule.space import Space
 from jitgrad.settings import Options

@@ -16,7 +16,7 @@ from jitgrad.ir.affine import size
 from jitgrad.ir.payloads import Function
 from jitgrad.llvm.emitter import emit_kernel
 from jitgrad.ops import random
-from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.analysis.axes import Axes
 from jitgrad.schedule.legality import check_schedule, objection
 from jitgrad.schedule.loops import Kind, Loop
 from jitgrad.schedule.plan import Kernel

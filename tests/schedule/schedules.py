@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from jitgrad.errors import ScheduleError
 from jitgrad.ir import Ops
-from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.analysis.axes import Axes
 from jitgrad.schedule.legality import MAX_RUN, check_schedule, tile_rows, tile_size
 from jitgrad.schedule.loops import Kind, Place
 from jitgrad.schedule.plan import Kernel

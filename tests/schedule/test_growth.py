@@ -7,8 +7,8 @@ import jitgrad as jg
 from jitgrad import ops
 from jitgrad.ir import Ops
 from jitgrad.rewrite import Pass
-from jitgrad.schedule.cost import MAX_NODES
-from jitgrad.schedule.elements import MAX_DIVISIONS
+from jitgrad.schedule.costs import MAX_NODES
+from jitgrad.schedule.rangeify.expressions import MAX_DIVISIONS
 from jitgrad.schedule.ranges import nodes_of
 from tests.engine.running import randn
 from tests.schedule.test_kernel_counts import planned

@@ -9,7 +9,7 @@ from jitgrad.engine.pipeline import build_tiles, plan_function
 from jitgrad.errors import ScheduleError
 from jitgrad.ir import Ops, dtypes
 from jitgrad.llvm.emitter import emit_kernel
-from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.analysis.axes import Axes
 from jitgrad.schedule.legality import check_schedule, scratch_bytes
 from jitgrad.schedule.loops import Kind, Loop, Place, Schedule
 from jitgrad.schedule.plan import Kernel

@@ -12,10 +12,10 @@ from jitgrad.engine.pipeline import plan_function
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.uop import sink
 from jitgrad.ops.control import Branch, Scan, call, function_of, without_leaves
-from jitgrad.schedule import members
-from jitgrad.schedule.contraction import Contraction
-from jitgrad.schedule.inplace import copied
+from jitgrad.schedule.analysis.contraction import Contraction
 from jitgrad.schedule.loops import Kind
+from jitgrad.schedule.passes import members
+from jitgrad.schedule.passes.inplace import copied
 from jitgrad.schedule.plan import Group, Repeat
 from tests.engine.running import assert_close, expected, job_for, param, randn, trace
 from tests.schedule.test_kernel_counts import TARGET, planned

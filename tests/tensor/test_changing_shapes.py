@@ -8,7 +8,7 @@ import pytest
 import jitgrad as jg
 import jitgrad.nn.functional as F
 from jitgrad import Tensor, nn, optim
-from jitgrad.engine import families, statistics
+from jitgrad.engine import generic, statistics
 from jitgrad.schedule.ranges import LONGEST_KEPT_ROW
 from tests.tensor.helpers import assert_close, compiling_at_most, values
 
@@ -57,7 +57,7 @@ def test_extents_and_constants_that_follow_the_sizes(run):
 @pytest.mark.parametrize("run", [lambda function: function, jg.jit], ids=["eager", "jit"])
 @pytest.mark.cpu_only
 def test_a_size_that_stays_gets_code_of_its_own(run, monkeypatch):
-    monkeypatch.setattr(families, "_WORK_THAT_REPAYS", 5 * families._WORK_OF_A_CALL)
+    monkeypatch.setattr(generic, "_WORK_THAT_REPAYS", 5 * generic._WORK_OF_A_CALL)
     f, compiled = run(lambda x: jg.sinh(x).sum(axis=1) * (2 if run is jg.jit else x[:, 0])), []
     for length in (2, 3, 4, *[5] * 12):
         before = statistics.functions_compiled + statistics.functions_loaded

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitgrad.engine.search.device import Sizes
+from jitgrad.engine.search.runner import Sizes
 from jitgrad.errors import CompilerError
 from jitgrad.ir import DType, Ops, UOp, dtypes
 from jitgrad.ir.affine import atoms_of, coefficient_of, evaluate, index_of, lower, node_of, upper

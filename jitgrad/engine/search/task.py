@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from jitgrad.ir import UOp
 from jitgrad.ir.target import Target
 from jitgrad.schedule.loops import Schedule
-from jitgrad.schedule.packing import constant_buffers
+from jitgrad.schedule.passes.packing import constant_buffers
 from jitgrad.schedule.plan import Kernel, Plan
 from jitgrad.schedule.space import Task
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitgrad.engine.search.data import length_of, seeded, sizes_for
-from jitgrad.engine.search.device import Call, Runner
+from jitgrad.engine.search.runner import Call, Runner
 from jitgrad.engine.search.task import Revise, Use
 from jitgrad.errors import CompilerError
 from jitgrad.ir import Ops, UOp

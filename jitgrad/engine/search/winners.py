@@ -8,7 +8,7 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
-from jitgrad.engine import plain, store
+from jitgrad.engine import disk_cache, encoding
 from jitgrad.schedule.loops import Copies, Dots, Kind, Loop, Pipeline, Place, Schedule, Stage
 from jitgrad.schedule.space import Task
 from jitgrad.settings import Options
@@ -22,7 +22,7 @@ _entries: dict[bytes, bytes] = {}
 def recall(tasks: Sequence[Task], options: Options) -> dict[Task, Schedule] | None:
     """The winners, if these tasks have been searched together under these options. A kept default is left out."""
     key = _key(tasks, options)
-    return read_entry(tasks, _entries.get(key) or store.read(key, options))
+    return read_entry(tasks, _entries.get(key) or disk_cache.read(key, options))
 
 
 def remember(tasks: Sequence[Task], winners: Mapping[Task, Schedule], options: Options) -> None:
@@ -30,7 +30,7 @@ def remember(tasks: Sequence[Task], winners: Mapping[Task, Schedule], options: O
         _entries.clear()
     key, entry = _key(tasks, options), entry_of(tasks, winners)
     _entries[key] = entry
-    store.write(key, entry, options)
+    disk_cache.write(key, entry, options)
 
 
 def entry_of(tasks: Sequence[Task], winners: Mapping[Task, Schedule]) -> bytes:
@@ -47,7 +47,9 @@ def read_entry(tasks: Sequence[Task], entry: bytes | None) -> dict[Task, Schedul
 
 
 def _key(tasks: Sequence[Task], options: Options) -> bytes:
-    return sha256(plain.encode(("search", tuple(tasks), options.beam, options.grid, options.search_seconds))).digest()
+    return sha256(
+        encoding.encode(("search", tuple(tasks), options.beam, options.grid, options.search_seconds))
+    ).digest()
 
 
 def _encoded(task: Task, schedule: Schedule) -> list[Any]:

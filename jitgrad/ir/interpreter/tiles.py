@@ -14,9 +14,8 @@ from jitgrad.ir.interpreter.memory import Traffic, open_memories
 from jitgrad.ir.interpreter.numbers import Array
 from jitgrad.ir.interpreter.threads import Threads
 from jitgrad.ir.opcodes import Ops
-from jitgrad.ir.tiles import Loop, TileKernel
+from jitgrad.ir.tiles import Loop, TileKernel, free_variables
 from jitgrad.ir.uop import UOp
-from jitgrad.ir.variables import free_variables
 
 
 class _Machine:

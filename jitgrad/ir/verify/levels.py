@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 
 from jitgrad.errors import CompilerError
-from jitgrad.ir.blocks import limit_faults
+from jitgrad.ir.limits import limit_faults
 from jitgrad.ir.opcodes import ELEMENTWISE, GRAPH_OPS, SCHEDULE_OPS, TILE_OPS, Ops
 from jitgrad.ir.payloads import (
     Call,
@@ -15,9 +15,8 @@ from jitgrad.ir.payloads import (
 )
 from jitgrad.ir.printer import format_type
 from jitgrad.ir.target import Target
-from jitgrad.ir.tiles import TileKernel
+from jitgrad.ir.tiles import TileKernel, free_variables
 from jitgrad.ir.uop import UOp, toposort
-from jitgrad.ir.variables import free_variables
 from jitgrad.ir.verify.forms import STATEMENTS, BrokenRule, require
 from jitgrad.ir.verify.rules import EVERY_LEVEL, Rule, broadcasts, one_shape
 from jitgrad.ir.verify.threads import meeting_faults

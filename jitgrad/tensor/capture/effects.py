@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import TracingError
-from jitgrad.ir.extents import with_sizes
 from jitgrad.ir.payloads import Function
+from jitgrad.ir.resizing import with_sizes
 from jitgrad.tensor.capture.guards import Guards
 from jitgrad.tensor.capture.source import Source, listed
 from jitgrad.tensor.capture.trace import Trace

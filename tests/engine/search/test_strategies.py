@@ -9,7 +9,7 @@ from jitgrad import ops
 from jitgrad.engine.search.grid import GRID_EDITS
 from jitgrad.engine.search.race import clearly_faster
 from jitgrad.engine.search.strategies import beam_search, grid_search, tree_search
-from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.analysis.axes import Axes
 from jitgrad.schedule.loops import Kind
 from jitgrad.schedule.space import Space
 from jitgrad.settings import GRID_NAMES, Options

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jitgrad import ops
-from jitgrad.cpu.moves import moves_from
+from jitgrad.cpu.heuristics.moves import moves_from
 from jitgrad.engine.pipeline import build_tiles
 from jitgrad.engine.search import Runner
 from jitgrad.engine.search.data import index_data, length_of, seeded, sizes_for
@@ -17,7 +17,7 @@ from jitgrad.ir import Ops, dtypes
 from jitgrad.ir.affine import index_of, node_of, size
 from jitgrad.ir.interpreter import run_kernel
 from jitgrad.ir.uop import sink
-from jitgrad.schedule.axes import Axes
+from jitgrad.schedule.analysis.axes import Axes
 from jitgrad.schedule.ranges import nodes_of
 from jitgrad.schedule.space import Space
 from tests.engine.running import VERIFY, param
