@@ -1,11 +1,10 @@
 """Name what a photograph shows, with one of timm's pretrained ResNets: python examples/classify.py PHOTO"""
 
 import argparse
-import json
 import sys
 
 import numpy as np
-from hub import model_file
+from hub import model_file, read_json
 from PIL import Image, ImageOps
 
 import jitgrad as jg
@@ -59,7 +58,7 @@ def class_names(config):
     if "label_names" in config or config["num_classes"] != 1000:
         return dict(enumerate(config.get("label_names", ())))
     try:
-        names = json.loads(model_file(IMAGENET_NAMES, "config.json").read_bytes())["id2label"]
+        names = read_json(IMAGENET_NAMES, "config.json")["id2label"]
     except FileNotFoundError as error:
         print(f"The classes are shown by number, since {error}", file=sys.stderr)
         return {}
@@ -69,7 +68,10 @@ def class_names(config):
 def read_photo(path, settings):
     """The upright photograph's centre as (height, width, 3) bytes, scaled as the model's settings ask."""
     with Image.open(path) as file:
-        photo = ImageOps.exif_transpose(file)
+        try:
+            photo = ImageOps.exif_transpose(file)
+        except OSError as error:
+            raise ValueError(f"cannot read {path}: {error}") from None
     if photo.mode.startswith("I;16"):  # Pillow would clip these at 255
         photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
     photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA")).convert("RGB")
@@ -86,9 +88,11 @@ def main():
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: %(default)s")
     args = parser.parse_args()
     try:
-        config = json.loads(model_file(args.model, "config.json").read_bytes())
+        config = read_json(args.model, "config.json")
         model, settings = load_model(args.model, config).to(args.device), config["pretrained_cfg"]
         photos = [read_photo(path, settings) for path in args.photos]
+    except KeyError as error:
+        parser.error(f"the config.json of {args.model} lacks {error}")
     except (OSError, ValueError, DeviceError, Image.DecompressionBombError) as error:
         parser.error(str(error))
     names = class_names(config)

@@ -1,11 +1,11 @@
 """Find the sentences that are nearest in meaning to a query: python examples/embed.py QUERY [--text FILE]"""
 
 import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
-from hub import model_file
-from tokenizers import Tokenizer
+from hub import model_file, read_tokenizer
 
 import jitgrad as jg
 import jitgrad.onnx
@@ -13,6 +13,7 @@ from jitgrad.errors import DeviceError
 
 BATCH_SIZE = 32
 MOST_TOKENS = 256  # MiniLM was trained on no more; the rest of a longer line is ignored
+FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 SENTENCES = [
     "A man is playing a guitar on the street.",
     "The cat sleeps on the warm windowsill.",
@@ -35,15 +36,16 @@ def pooled(states, mask):
 class Encoder:
     def __init__(self, name, device):
         self.model = jitgrad.onnx.load(model_file(name, "onnx/model.onnx"), device)
-        self.tokenizer = Tokenizer.from_str(model_file(name, "tokenizer.json").read_text("utf-8-sig"))
+        if unknown := [port.name for port in self.model.inputs if port.name not in FIELDS]:
+            raise ValueError(f"{name} is no sentence encoder: its input {unknown[0]!r} does not come from a tokenizer")
+        self.tokenizer = read_tokenizer(name)
         self.tokenizer.enable_padding(pad_id=(self.tokenizer.padding or {}).get("pad_id", 0))
         self.tokenizer.enable_truncation(MOST_TOKENS)
 
     def batch(self, sentences):
         """The model compiles once, for every number and length of sentences."""
         encodings = self.tokenizer.encode_batch(sentences)
-        fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-        inputs = {name: np.array([getattr(each, fields[name]) for each in encodings]) for name in fields}
+        inputs = {name: np.array([getattr(each, FIELDS[name]) for each in encodings]) for name in FIELDS}
         states, *_ = self.model(**{port.name: inputs[port.name] for port in self.model.inputs}).values()
         return pooled(states, inputs["attention_mask"])
 
@@ -76,6 +78,8 @@ def main():
     args = parser.parse_args()
     if args.top < 1:
         parser.error("--top must be at least 1")
+    if any("\ud800" <= character <= "\udfff" for query in args.queries for character in query):
+        parser.error(f"a query is not {sys.getfilesystemencoding()} text")
     try:
         sentences = read_lines(args.text, args.encoding) if args.text else SENTENCES
         encode = Encoder(args.model, args.device)

@@ -1,7 +1,6 @@
 """Continue a text with GPT-2 or a Llama-style model: python examples/generate.py --model NAME --prompt TEXT"""
 
 import argparse
-import json
 import math
 import sys
 import time
@@ -9,19 +8,11 @@ from contextlib import suppress
 
 import numpy as np
 from decoders import architecture
-from hub import model_file
-from tokenizers import Tokenizer
+from hub import model_file, read_json, read_tokenizer
 from tokenizers.decoders import DecodeStream
 
 import jitgrad as jg
 from jitgrad.errors import DeviceError
-
-
-def read_json(name, filename):
-    try:
-        return json.loads(model_file(name, filename).read_bytes())
-    except ValueError as error:
-        raise ValueError(f"the {filename} of {name} is not JSON: {error}") from None
 
 
 def weight_files(name):
@@ -33,14 +24,6 @@ def weight_files(name):
         except FileNotFoundError:
             raise no_single_file from None
     return [model_file(name, shard) for shard in sorted(set(shards))]
-
-
-def load_tokenizer(name):
-    text = json.dumps(read_json(name, "tokenizer.json") | {"truncation": None, "padding": None})
-    try:
-        return Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing more specific
-        raise ValueError(f"the tokenizer.json of {name} is not a tokenizer: {error}") from None
 
 
 def load_model(name, device):
@@ -73,7 +56,9 @@ def generate(model, prompt, count, ends=(), temperature=0.0):
 
 
 def write_text(args):
-    tokenizer = load_tokenizer(args.model)
+    tokenizer = read_tokenizer(args.model)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
     model, ends = load_model(args.model, args.device)
     prompt = tokenizer.encode(args.prompt).ids
     if not prompt:

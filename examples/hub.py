@@ -1,8 +1,10 @@
-"""Finds a pretrained model's files, in a folder or on Hugging Face."""
+"""Finds and reads a pretrained model's files, in a folder or on Hugging Face."""
 
+import json
 from pathlib import Path
 
 import huggingface_hub
+from tokenizers import Tokenizer
 
 
 def model_file(model, filename):
@@ -18,3 +20,21 @@ def model_file(model, filename):
         raise FileNotFoundError(
             f"{model} is no folder, and Hugging Face did not give its {filename}: {cause}"
         ) from None
+
+
+def read_json(model, filename):
+    try:
+        content = json.loads(model_file(model, filename).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"the {filename} of {model} is not JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"the {filename} of {model} is not a JSON object")
+    return content
+
+
+def read_tokenizer(model):
+    text = json.dumps(read_json(model, "tokenizer.json"))
+    try:
+        return Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing more specific
+        raise ValueError(f"the tokenizer.json of {model} is not a tokenizer: {error}") from None

@@ -29,6 +29,9 @@ def _loaded(
             raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
         if path.exists() and path.samefile(given.model):
             raise ValueError(f"cannot write {path}: it is the model")
+        sources = (Path(name) for argument in given.input for name in (argument, argument.partition("=")[2]))
+        if path.is_file() and any(source.is_file() and path.samefile(source) for source in sources):
+            raise ValueError(f"cannot write {path}: it is an input")
     with options(device=given.device or current_options().device) as settings:
         model = import_module("jitgrad.onnx").load(given.model, settings.device)  # the other subcommands do without it
         from_files = arrays.read_inputs(model.inputs, given.input)

@@ -162,4 +162,5 @@ def test_bad_input_is_one_line(command, model, tmp_path, arguments, message):
 def test_bad_models_and_commands(command, model):
     assert command("run", "x.npy")[0] == command("run", "missing.onnx")[0] == command("run", ".")[0] == 1
     assert command("view", model, "-o", model) == (1, f"jitgrad: cannot write {model}: it is the model\n")
+    assert command("run", model, "-i", "x=x.npy", "-o", "x.npy") == (1, "jitgrad: cannot write x.npy: it is an input\n")
     assert command()[0] == command("fly")[0] == command("cache", "burn")[0] == 2

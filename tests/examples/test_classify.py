@@ -63,7 +63,15 @@ def test_a_photograph_is_the_same_however_it_was_saved(tmp_path, save):
     np.testing.assert_array_equal(classify.read_photo(other, SETTINGS), classify.read_photo(clean, SETTINGS))
 
 
-@pytest.mark.parametrize(("config", "message"), [(None, "has no config.json"), ("{}", "is not one of timm's resnet18")])
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (None, "has no config.json"),
+        ("{}", "is not one of timm's resnet18"),
+        ("[]", "is not a JSON object"),
+        ('{"architecture": "resnet18"}', "lacks 'num_classes'"),
+    ],
+)
 def test_a_wrong_folder_is_named(tmp_path, monkeypatch, capsys, config, message):
     if config:
         (tmp_path / "config.json").write_text(config)

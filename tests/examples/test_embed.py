@@ -1,5 +1,6 @@
 """Sentence search, on a tiny model in a folder: a table of words and one layer of attention."""
 
+import shutil
 import sys
 
 import numpy as np
@@ -87,3 +88,12 @@ def test_a_wrong_text_is_named(folder, tmp_path, monkeypatch, capsys, data, mess
     with pytest.raises(SystemExit):
         run(monkeypatch, "--model", folder, "--text", text)
     assert message in capsys.readouterr().err
+
+
+def test_a_wrong_query_or_tokenizer_is_named(folder, tmp_path, monkeypatch, capsys):
+    damaged = shutil.copytree(folder, tmp_path / "damaged")
+    (damaged / "tokenizer.json").write_text("{}")
+    for query, model, message in (("\udcff", folder, "a query is not"), ("cats", damaged, "is not a tokenizer")):
+        with pytest.raises(SystemExit):
+            run(monkeypatch, query, "--model", model)
+        assert message in capsys.readouterr().err
