@@ -114,10 +114,10 @@ class Blocking:
 def _versions(choice: Choice) -> list[tuple[Choice, Index]]:
     """The ways to run a chain, each with a factor for its blocks. At any sizes one factor is 1, and any other 0."""
     if not choice.may_have_few_rows():
-        return [(chain, 1)]
+        return [(choice, 1)]
     *_, last = choice.members.values()
     is_many = minimum(maximum(extent_of(last.axis) - FEW_QUERIES, 0), 1)
-    return [(chain, is_many), (replace(chain, block=1), 1 - is_many)]
+    return [(choice, is_many), (replace(choice, block=1), 1 - is_many)]
 
 
 def group_kernels(plan: Plan, target: Target, finish: Callable[[Plan], Plan]) -> Plan:
