@@ -220,7 +220,9 @@ class Group:
         return frozenset().union(*(kernel.writes for kernel in self.kernels)) - self.local
 
     def renamed(self, buffers: Mapping[UOp, UOp]) -> Group:
-        return replace(self, kernels=tuple(kernel.renamed(buffers) for kernel in self.kernels))
+        kernels = tuple(kernel.renamed(buffers) for kernel in self.kernels)
+        turns = self.turns and replace(self.turns, counter=buffers.get(self.turns.counter, self.turns.counter))
+        return Group(kernels, self.blocks, frozenset(buffers.get(each, each) for each in self.local), turns)
 
 
 Step: TypeAlias = HostCall | Kernel | Sealed | Check | Repeat | Group

@@ -213,6 +213,19 @@ def test_a_stencil_is_not_copied_back(steps, side):
     assert loop.turns == steps // 2 and not any(map(copied, loop.body.steps))
 
 
+def test_an_odd_turn_ahead_of_its_loop_brings_no_buffer_of_the_body():
+    def step(x, shift):
+        return [ops.add(ops.matmul(ops.softmax(ops.matmul(x, ops.matrix_transpose(x)), -1), x), shift)]
+
+    def build(x, shifts, *others):
+        return scan(step, [x], shifts)
+
+    for count in range(12):  # each moves the numbers of the outer buffers, of which the state is as large as a block's
+        plan = plan_function(job_for(trace(build, randn(1024, 64), randn(3), *[randn(1)] * count), TARGET))
+        (group,) = (each for each in plan.steps if isinstance(each, Group))
+        assert group.local.isdisjoint(memory for each in plan.steps for memory in each.reads | each.writes)
+
+
 def test_a_light_turn_stays_on_one_core():
     (loop,) = loops(planned(recurrent, *recurrent_arrays(1, 230, 5)))
     assert not any(kernel.schedule.axes(Kind.THREAD) for kernel in loop.body.kernels())

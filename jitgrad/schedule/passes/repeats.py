@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from jitgrad.ir import UOp
 from jitgrad.schedule.passes.inplace import copied
-from jitgrad.schedule.plan import Kernel, Plan, Repeat, Step
+from jitgrad.schedule.plan import Group, Kernel, Plan, Repeat, Step
 from jitgrad.schedule.ranges import estimate
 
 MIN_ALTERNATED = 1024
@@ -81,6 +81,7 @@ def _alternated(step: Step, plan: Plan) -> Iterator[Step]:
 
 def _again(steps: Sequence[Step], names: Mapping[UOp, UOp], plan: Plan) -> list[Step]:
     """The steps over other buffers: those in `names`, and otherwise new ones of `plan`."""
-    used = sorted({memory for step in steps for memory in step.reads | step.writes}, key=lambda m: m.arg.number)
+    local = {memory for step in steps if isinstance(step, Group) for memory in step.local}
+    used = sorted(local.union(*(step.reads | step.writes for step in steps)), key=lambda memory: memory.arg.number)
     renamed = {memory: names.get(memory) or plan.new_buffer(memory.dtype, memory.arg.size) for memory in used}
     return [step.renamed(renamed) for step in steps]
