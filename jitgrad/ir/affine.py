@@ -119,7 +119,7 @@ def from_terms(terms: Terms) -> Index:
     for product, coefficient in terms.items():
         for atom in product:
             if atom.op is _IMOD and atom.src[1].op is _CONST and len(terms) > 1:  # x // n * n + x % n is x
-                dividend, divisor, place = index_of(atom.src[0]), atom.src[1].arg, product.index(atom)
+                dividend, divisor, place = index_of(atom.src[0]), int(atom.src[1].arg), product.index(atom)
                 stride = from_terms({product[:place] + product[place + 1 :]: coefficient})
                 whole = _quotient(dividend, divisor) * (divisor * stride)
                 if all(terms.get(p) == c for p, c in terms_of(whole).items() if p):

@@ -31,8 +31,8 @@ def in_pairs(node: UOp) -> UOp | None:
     summed = {label for x, labels in sides for label, n in zip(labels, x.shape, strict=True) if n != 1} - {*plan.result}
     if len(summed) != 1 or not summed <= long[0] & long[1] or not long[0] - long[1] or not long[1] - long[0]:
         return None  # the windows of a convolution have several, and would be copied out
-    paired = PairedContraction(plan.shape, plan.left, plan.right, plan.result)
-    return nodes.composite(paired, *(_paired(x, labels.index(*summed)) for x, labels in sides))
+    paired, (terms,) = PairedContraction(plan.shape, plan.left, plan.right, plan.result), summed
+    return nodes.composite(paired, *(_paired(x, labels.index(terms)) for x, labels in sides))
 
 
 def _is_long(extent: Index) -> bool:

@@ -16,6 +16,7 @@ def test_each_row_gets_its_own_large_arguments(name, dtype):
     np.testing.assert_allclose(found.numpy(), getattr(np, name)(x * scales), rtol=4 * np.finfo(dtype).eps)
 
 
+@pytest.mark.cpu_only
 def test_the_rare_side_is_not_repeated():
     def words(shape, scales):
         code = jg.inspect_ir(lambda x, y: jg.sin(x * y), jg.ones(shape), jg.ones(scales), level="llvm")

@@ -70,7 +70,7 @@ class SweepCosts:
         if stride_of(access, axis) is None or distance(access, axis) <= 4 or self.packs(access, axis):
             return None
         partner = contiguous_axis(access)
-        return partner if partner and self.is_free(partner) and points([partner]) >= 8 else None
+        return partner if partner and self.is_free(partner) and not is_tiny(partner) else None
 
     def is_free(self, axis: UOp) -> bool:
         """Whether several steps of an axis may be rows of one tile."""
@@ -92,7 +92,8 @@ class SweepCosts:
             return 1 + (step > 1) * TRANSPOSE_COST * points(access.ranges) / max(points(self.scopes[access]), 1)
         if step <= 4:
             return 2 * step
-        return TRANSPOSE_COST if self.turned_with(access, axis) else 2 * self.lanes
+        partner = self.turned_with(access, axis)  # one of seven steps beats a gather, but not a packed copy
+        return TRANSPOSE_COST if partner and points([partner]) >= 8 else 2 * self.lanes
 
     def total(self, axis: UOp | None, rows: Mapping[UOp, int]) -> float:
         """With vectors along `axis`, and so many `rows` of other axes sharing what does not vary along them."""
