@@ -5,7 +5,7 @@ Operands are MEMORY and SIZE nodes.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -127,15 +127,11 @@ def _routine(plan: planned.Plan, calls: Mapping[planned.Kernel, Call]) -> Routin
             return Repeat(step.operands, _routine(step.condition, calls), _routine(step.body, calls))
         if isinstance(step, planned.Group):
             members = tuple(map(calls.__getitem__, step.kernels))
-            return Group(in_order(step.reads | step.writes), members, step.blocks, step.turns)
+            return Group(planned.by_number(step.reads | step.writes), members, step.blocks, step.turns)
         assert isinstance(step, planned.Kernel)
         return calls[step]
 
     needed = {buffer for step in plan.steps for buffer in step.reads}
-    prepared = in_order({buffer for step in plan.preparation for buffer in step.writes} & needed)
+    prepared = planned.by_number({buffer for step in plan.preparation for buffer in step.writes} & needed)
     steps, preparation = (tuple(map(converted, each)) for each in (plan.steps, plan.preparation))
     return Routine(plan.inputs + plan.outputs, steps, preparation, prepared)
-
-
-def in_order(buffers: Iterable[UOp]) -> tuple[UOp, ...]:
-    return tuple(sorted(buffers, key=lambda buffer: buffer.arg.number))

@@ -5,14 +5,13 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from jitgrad.engine.blueprint import in_order
 from jitgrad.explore.tables import format_lines
 from jitgrad.ir import UOp
 from jitgrad.ir.printer import format_kernel
 from jitgrad.schedule.analysis.census import kernels_of
 from jitgrad.schedule.analysis.naming import kernel_name
 from jitgrad.schedule.loops import Schedule
-from jitgrad.schedule.plan import Check, Group, HostCall, Plan, Repeat, Sealed, Step
+from jitgrad.schedule.plan import Check, Group, HostCall, Plan, Repeat, Sealed, Step, by_number
 
 _GROUPED = "so that what one kernel passes to the next stays in a core's cache"
 
@@ -34,7 +33,7 @@ def format_step(step: Step) -> str:
         return f"loop over {_names(step.operands)}, while:\n{condition}\ndo:\n{body}"
     if isinstance(step, Group):
         turns = f", up to {step.turns.at_once} turns" if step.turns else ""
-        head = f"for each of {step.blocks} blocks{turns}, with {_names(in_order(step.local))} in scratch:"
+        head = f"for each of {step.blocks} blocks{turns}, with {_names(by_number(step.local))} in scratch:"
         return f"{head}\n    # grouped {_GROUPED}\n{_indented(map(format_step, step.kernels))}"
     if isinstance(step, Sealed):
         return format_step(step.kernel)

@@ -13,7 +13,7 @@ from jitgrad.schedule.analysis.axes import Axes
 from jitgrad.schedule.loops import Dots, Place
 from jitgrad.schedule.plan import Kernel
 from jitgrad.schedule.ranges import extent_of
-from jitgrad.schedule.reshaping import fixed_ranges, fuse_ranges
+from jitgrad.schedule.reshaping import fuse_ranges, rigid_ranges
 
 
 @dataclass
@@ -88,7 +88,7 @@ class LoopNest:
             raise ScheduleError("fuse: it changes the axes, so it must come before the other edits")
         if outer == inner or any((pair[0] in bound) != (pair[1] in bound) for bound in binders):
             raise ScheduleError(f"fuse: {outer} and {inner} must be two axes of the same results or reductions")
-        if not fixed_ranges(self.kernel.nodes).isdisjoint(pair):
+        if not rigid_ranges(self.kernel.nodes).isdisjoint(pair):
             raise ScheduleError(f"fuse: the steps of {outer} or {inner} must keep their order, or decide an extent")
         body, fused = fuse_ranges(self.kernel.body, pair)
         self.kernel, name = replace(self.kernel, body=body), f"{outer}*{inner}"

@@ -36,8 +36,8 @@ _FORKED = (
 class Receipt(NamedTuple):
     key: int
     token: object
-    """An array, which the garbage collector cannot see. Of a cycle it reports as dead even what is then revived, as a
-    block is on its way back to the pool."""
+    """The resource is freed when this dies. It is an array because the cycle collector does not track those: it clears
+    the weak references to all that it finds in a dead cycle, even to a block that a finalizer returns to the pool."""
 
 
 class Driver:

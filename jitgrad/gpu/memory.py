@@ -76,7 +76,7 @@ class GpuBuffer(Storage):
 
 @on_card
 def _keep_past_a_wait(card: Driver, buffer: GpuBuffer) -> None:
-    """An heir, which the driver holds, takes over the return of the block."""
+    """The block goes back to the pool only after a wait for the card: a second object, held by the driver, owns it."""
     if not isinstance(buffer.__del__, partial):
         heir = object.__new__(GpuBuffer)
         heir.__del__, buffer.__del__ = buffer.__del__, partial(id, card.hold(heir))  # type: ignore[assignment]

@@ -12,7 +12,7 @@ from jitgrad.ir.tiles import WARP, Loop, TileKernel
 from jitgrad.ir.uop import UOp
 
 MAX_REGISTERS = 255
-"""Of 32 bits, for one thread."""
+"""The most 32-bit registers that one thread can have."""
 _SWIZZLE_BYTES = 1024  # the period of the widest pattern that the copy engine and the tensor cores read
 
 

@@ -1,4 +1,4 @@
-"""Takes a function. Gives it with other extents, wherever its payloads hold one. Sizes can carry constants too."""
+"""Takes a function, and gives it with other extents. A run-time size can also stand for a constant, as its bits."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ from jitgrad.tensor.lazy.scalars import pin
 Value: TypeAlias = "Tile | bool | int | float"
 
 MAX_ELEMENTS = 1 << 22
-"""In one tile. More would overflow any core's own caches."""
+"""The most in one tile. More would overflow any core's own caches."""
 _EXACT = 2**60
 """Up to here int64 arithmetic cannot wrap around, so it is kept as indices, which simplify."""
 _NEAR = 2**31

@@ -15,7 +15,7 @@ MAX_HELPERS = 4
 """LLVM takes two or three times as long over a kernel as Python does, so more would have nothing to do."""
 
 SEATS = tuple(threading.RLock() for _ in range(MAX_HELPERS + 1))
-"""A thread holds one while it runs a call: each helper its own, and all others the last. To hold all stops the work."""
+"""Locks, held while a call runs: one for each helper, and the last for all other threads. A fork takes them all."""
 
 _queue: deque[Errand] = deque()
 _helpers: dict[int, threading.Thread] = {}

@@ -38,7 +38,7 @@ class Emitted:
 
 
 def emit_kernel(kernel: TileKernel, symbol: str, target: Target) -> Emitted:
-    """See `frames.py` for the function's signature."""
+    """The kernel as one function called `symbol`, with the signature that `frames.py` gives it."""
     emitter = Emitter(target)
     if target.is_gpu:
         frame = gpu_frame(kernel, symbol, emitter.scopes)

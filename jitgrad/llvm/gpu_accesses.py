@@ -177,7 +177,7 @@ class _Access:
         return _Piece(self.code, self.dtype, width, self.node.memory.arg.space, address, flag)
 
     def pieces(self, start: str, offset: int, flags: str) -> Iterator[_Piece]:
-        """Those of one row."""
+        """The instructions' parts of one row."""
         step = self.parts.lane_step
         width = math.gcd(self.alignment, self.lanes, offset) if step == 1 and self.one_flag else 1
         for lane in range(0, self.lanes, width):

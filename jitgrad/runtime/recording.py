@@ -32,9 +32,9 @@ class Span:
 
 
 logs: dict[int, list[Span]] = {}
-"""Of the recordings that are open."""
+"""The list of spans of each recording that is open."""
 RECORDING = immortal(ctypes.c_int64())
-"""How many those are, where native code can read it."""
+"""The number of open recordings, where native code can read it."""
 
 
 @contextmanager

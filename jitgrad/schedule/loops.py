@@ -114,7 +114,7 @@ class Schedule:
     """Whether to fetch the next panel of a contraction's right operand, or the next row, while working on this one."""
     pipeline: Pipeline | None = None
     cycles: int = field(default=0, compare=False)
-    """What its author expects the kernel to take on one core."""
+    """The heuristics' estimate of the kernel's time on one core."""
 
     def count(self, axis: UOp, kind: Kind) -> int:
         """The passes of an axis's counted pieces of one kind."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeAlias
@@ -72,7 +73,7 @@ class Kernel:
     def reasons(self) -> dict[UOp, str]:
         """Why each buffer that it writes is stored."""
         joined = dict(self.joined_reasons)
-        return {memory: joined.get(memory, self.reason) for memory in sorted(self.writes, key=lambda m: m.arg.number)}
+        return {memory: joined.get(memory, self.reason) for memory in by_number(self.writes)}
 
     def renamed(self, buffers: Mapping[UOp, UOp]) -> Kernel:
         if (self.reads | self.writes).isdisjoint(buffers):
@@ -251,6 +252,14 @@ class Plan:
     def with_steps(self, steps: Iterable[Step]) -> Plan:
         return replace(self, steps=tuple(steps))
 
+    def expanded(self, parts_of: Callable[[Step], Iterable[Step]]) -> Plan:
+        """The plan with any number of steps in place of each one."""
+        return self.with_steps(part for step in self.steps for part in parts_of(step))
+
+    def writer_counts(self) -> Counter[UOp]:
+        """How many steps write each buffer."""
+        return Counter(memory for step in self.steps for memory in step.writes)
+
     def kernels(self) -> Iterator[Kernel]:
         """All the kernels of a call, those in loops too."""
         for step in self.steps:
@@ -269,6 +278,16 @@ def unseal(plan: Plan) -> Plan:
 def may_fail(step: Step) -> bool:
     """Whether the call can end in this step: by a bad index, by Ctrl-C in a loop, or by ranks that disagree."""
     return isinstance(step, Check | Repeat | HostCall)
+
+
+def writes_only(step: Step, buffers: Set[UOp]) -> bool:
+    """Whether a step writes some of these buffers, and no other."""
+    return bool(step.writes) and step.writes <= buffers
+
+
+def by_number(buffers: Iterable[UOp]) -> tuple[UOp, ...]:
+    """A set's own order differs from one process to the next."""
+    return tuple(sorted(buffers, key=lambda buffer: buffer.arg.number))
 
 
 def arguments_of(body: UOp) -> list[UOp]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from jitgrad.ir import Ops, UOp, dtypes
@@ -184,17 +184,6 @@ def reindex(
     return rebuilt[root]
 
 
-def guard_loads(root: UOp, axis: UOp, condition: UOp) -> UOp:
-    """`root` with the loads that vary along `axis` switched off where `condition` fails."""
-    rebuilt: dict[UOp, UOp] = {}
-    for node in root.toposort():
-        src = [rebuilt[source] for source in node.src]
-        if node.op is Ops.LOAD and axis in node.ranges:
-            src[2] = all_of((src[2], condition))
-        rebuilt[node] = rebuild(node, src)
-    return rebuilt[root]
-
-
 def point_count(axes: Iterable[UOp]) -> Index:
     """The exact number of points of some ranges, which may depend on run-time sizes."""
     return element_count(tuple(map(extent_of, axes)))
@@ -230,3 +219,28 @@ def narrowed(operand: UOp) -> UOp:
 def longest(axis: UOp) -> int:
     """The most steps that a range can have, and at least one."""
     return max(upper(extent_of(axis)), 1)
+
+
+def with_accesses(root: UOp, change: Callable[[UOp, list[UOp]], list[UOp]]) -> UOp:
+    """`root` with each LOAD and STORE over `change(access, sources)`. The sources have been through it already."""
+    rebuilt: dict[UOp, UOp] = {}
+    for node in root.toposort():
+        src = [rebuilt[source] for source in node.src]
+        rebuilt[node] = rebuild(node, change(node, src) if node.op in (Ops.LOAD, Ops.STORE) else src)
+    return rebuilt[root]
+
+
+def guard_loads(value: UOp, axis: UOp, condition: UOp) -> UOp:
+    """A value with its loads that vary along `axis` switched off where `condition` fails."""
+    return with_accesses(value, lambda at, src: [*src[:2], all_of((src[2], condition))] if axis in at.ranges else src)
+
+
+def store_copy(destination: UOp, source: UOp) -> UOp:
+    """A STORE that fills a whole buffer from the start of another."""
+    axes, _ = ranges_over((destination.arg.size,))
+    return store(destination, dense_offset(axes), load(source, dense_offset(axes)), axes)
+
+
+def as_laid_out(axes: Iterable[UOp], access: UOp | None) -> list[UOp]:
+    """The ranges in the order that an access has them in memory, outermost first; without one, as they are."""
+    return sorted(axes, key=lambda axis: -distance(access, axis) if access else 0)

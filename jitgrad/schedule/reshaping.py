@@ -35,8 +35,8 @@ def unused_numbers(*bodies: UOp) -> Iterator[int]:
     return itertools.count(1 + max((axis.arg for body in bodies for axis in nodes_of(body, Ops.RANGE)), default=-1))
 
 
-def fixed_ranges(nodes: list[UOp]) -> set[UOp]:
-    """The ranges whose order matters, and those that share in another's extent."""
+def rigid_ranges(nodes: list[UOp]) -> set[UOp]:
+    """The ranges that cannot be split or merged: their order matters, or they take part in another's extent."""
     fixed: set[UOp] = set()
     for node in nodes:
         if node.op is Ops.SCAN or (node.op is Ops.FOLD and node.arg is Ops.ARGMAX):
@@ -54,7 +54,7 @@ def _split_once(body: UOp) -> UOp | None:
         if node.op not in (Ops.IDIV, Ops.IMOD):
             continue
         for product, coefficient in terms_of(index_of(node.src[0])).items():
-            if len(product) != 1 or (axis := product[0]).op is not Ops.RANGE or axis in fixed_ranges(nodes):
+            if len(product) != 1 or (axis := product[0]).op is not Ops.RANGE or axis in rigid_ranges(nodes):
                 continue
             inner, misfit = divide(index_of(node.src[1]), abs(coefficient))
             outer, left_over = divide(extent_of(axis), inner)
@@ -71,7 +71,7 @@ def _merge_once(body: UOp) -> UOp | None:
     if all(len(axes) < 2 for axes in binders):
         return None
     sums = [index_of(node) for node in nodes if node.op is Ops.AFFINE]
-    apart = fixed_ranges(nodes)
+    apart = rigid_ranges(nodes)
     # A range that is used alone cannot be told apart from its neighbour afterwards.
     apart.update(*(node.src[: -len(node.bound_ranges) or None] for node in nodes if node.op is not Ops.AFFINE))
     for outer, inner in dict.fromkeys(pair for axes in binders for pair in itertools.permutations(axes, 2)):

@@ -105,7 +105,7 @@ class Builder:
 
     @property
     def shared_bytes(self) -> int:
-        """So far."""
+        """The shared memory that has been asked for so far."""
         return shared_layout(self._shared)[1]
 
     def barrier(self) -> None:

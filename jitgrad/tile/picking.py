@@ -17,7 +17,7 @@ from jitgrad.tile.walk import Binding
 PREFETCH_BYTES = 4096
 """How far ahead to fetch: what one core reads while memory answers, with some to spare."""
 MOST_LINES = 12
-"""Of a row. The processor has seen by then that it is read in order, and fetches the rest itself."""
+"""To fetch of a row. The processor has seen by then that it is read in order, and fetches the rest itself."""
 SPARSE = 8
 """A load that takes fewer than one in so many of an image's pixels skips rows, which the processor cannot foresee."""
 LISTED_STEPS = 1024

@@ -30,7 +30,7 @@ MIN_SECONDS = 0.4
 MIN_SHARE = 0.005
 """Nothing that could be gained on less of a function's time than this could be measured."""
 CONFIRMING_SHARE = 0.1
-"""Of the time limit, at most, unless the fewest rounds take longer."""
+"""The most of the time limit that confirming the winners gets, unless its fewest rounds take longer."""
 
 
 class _Found(NamedTuple):

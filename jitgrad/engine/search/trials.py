@@ -34,7 +34,7 @@ WARM_SECONDS = 5e-3
 MARGIN_BYTES = 256
 """Around each buffer, and compared with the answer, to catch a store that strays by a few vectors."""
 TOLERANCE = 1e-4
-"""Of the largest value: ten times what two orders of summing may differ by, and far less than a lost term."""
+"""Relative to the largest value: ten times what two orders of summing may differ by, and far less than a lost term."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from jitgrad.tile.pipelined.sheets import PADDING, WIDEST_PANEL
 LONG_ROW = 256
 """With fewer keys, a block is over before warpgroups repay their slower start."""
 BUSY_ENOUGH = 0.7
-"""Of the multiprocessors. Halving a tile to reach the rest would cost more than they give."""
+"""The share of the card that is enough to fill. Halving a tile to reach the rest would cost more than they give."""
 _SHAPES = {
     Dots.GROUP: [(128, 128, 64, 4), (128, 64, 64, 4), (128, 32, 64, 4), (64, 64, 32, 4), (64, 32, 32, 4)],
     Dots.WARP: [(128, 64, 32, 4), (64, 64, 32, 4), (64, 32, 32, 4), (32, 32, 16, 4)],

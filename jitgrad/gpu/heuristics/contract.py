@@ -19,7 +19,7 @@ from jitgrad.schedule.analysis.matrices import Matrices, copies_for, lies_along,
 from jitgrad.schedule.legality import MAX_RUN
 from jitgrad.schedule.loops import Dots, Kind, Loop, Pipeline, Place, Schedule, Stage
 from jitgrad.schedule.plan import Kernel
-from jitgrad.schedule.ranges import distance, estimate, extent_of, narrowed, nodes_of, points, stride_of
+from jitgrad.schedule.ranges import as_laid_out, distance, estimate, extent_of, narrowed, nodes_of, points, stride_of
 from jitgrad.tile.pipelined.contract import longest_run, total_type
 from jitgrad.tile.pipelined.dots import DOTS
 from jitgrad.tile.pipelined.feeds import SHORTEST_COPY
@@ -72,7 +72,7 @@ class Tiling(NamedTuple):
 
     @property
     def sums(self) -> int:
-        """Of each thread."""
+        """How many sums each thread holds."""
         return self.height * self.width // (self.down * self.across)
 
     @property
@@ -165,7 +165,7 @@ class PipelinePlanner:
         # The sum follows the larger operand's memory. A constant one can be packed to suit the other.
         changing = [each for each in self.operands if not constants.issuperset(nodes_of(each, Ops.MEMORY))]
         source = main_load(max(changing or self.operands, key=lambda each: points(each.ranges)))
-        self.reduced = sorted(contraction.reduced, key=lambda axis: -distance(source, axis) if source else 0)
+        self.reduced = as_laid_out(contraction.reduced, source)
         self.stored = [*(axis for axis in stored if axis not in own), *self.roles[0], *self.roles[1]]
         self.matrices = found = Matrices.of(kernel.body, self.stored + self.reduced, own[-1])
         self.sizes = [max(points([axis]), 1) for axis in (found.rows, found.columns, found.depth)]

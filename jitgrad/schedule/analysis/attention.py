@@ -1,4 +1,4 @@
-"""Two contractions in a chain, as attention and each of its gradients are.
+"""Recognises a kernel that is two contractions in a chain, as attention and each of its gradients are.
 
     result[row, column] = sum over keys of weights[row, key] * values[key, column]
 
@@ -58,7 +58,7 @@ class Chain:
 
     @property
     def operands(self) -> tuple[UOp, ...]:
-        """Of all its products."""
+        """The factors of all its products."""
         return self.weights, self.values, *(side for each in self.products for side in (each.left, each.right))
 
     @staticmethod

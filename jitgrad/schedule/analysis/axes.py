@@ -10,7 +10,7 @@ from jitgrad.ir import Ops, UOp
 from jitgrad.schedule.analysis.contraction import Contraction, main_load
 from jitgrad.schedule.loops import Kind, Loop, Schedule
 from jitgrad.schedule.plan import Kernel
-from jitgrad.schedule.ranges import distance, row_axes
+from jitgrad.schedule.ranges import as_laid_out, distance, row_axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,11 +19,12 @@ class Axes:
 
     @cached_property
     def stored(self) -> list[UOp]:
+        """The axes that the stores run through."""
         return list(dict.fromkeys(axis for store in self.kernel.body.src for axis in store.bound_ranges))
 
     @cached_property
     def reduced(self) -> list[UOp]:
-        """Those that only reductions run through."""
+        """The axes that only reductions run through."""
         bound = (axis for node in reversed(self.kernel.folds) for axis in node.bound_ranges)
         return [axis for axis in dict.fromkeys(bound) if axis not in self.stored]
 
@@ -34,17 +35,18 @@ class Axes:
 
     @cached_property
     def scanned(self) -> frozenset[UOp]:
+        """The axes that a scan runs along."""
         return frozenset(node.src[1] for node in self.kernel.nodes if node.op is Ops.SCAN)
 
     @cached_property
     def in_order(self) -> tuple[UOp, ...]:
-        """Those along which a scatter's writes may collide."""
+        """The axes along which a scatter's writes may collide."""
         store = self.kernel.body.src[0]
         return store.bound_ranges[: store.arg.ordered]
 
     @cached_property
     def unrollable_in_order(self) -> UOp | None:
-        """The innermost of those. On a CPU it may run in tiles, whose writes are then made one by one."""
+        """The innermost of `in_order`. On a CPU it may run in tiles, whose writes are then made one by one."""
         return self.in_order[-1] if self.in_order else None
 
     @cached_property
@@ -62,12 +64,12 @@ class Axes:
 
     @cached_property
     def deciding(self) -> frozenset[UOp]:
-        """Those that another's extent depends on."""
+        """The axes that another axis's extent depends on."""
         return frozenset().union(*(axis.src[0].ranges for axis in self.all))
 
     @cached_property
     def rows(self) -> frozenset[UOp]:
-        """Those whose points are independent of one another."""
+        """The axes whose points are independent of one another, so that threads can share them."""
         return row_axes(self.kernel.body).difference(self.scanned, self.in_order)
 
     @cached_property
@@ -79,7 +81,7 @@ class Axes:
         order = [*(axis for axis in free if axis in self.around_order), *self.in_order, *free, *self.scanned]
         for node in reversed(self.kernel.folds):
             source = main_load(node)
-            order += sorted(node.bound_ranges, key=lambda axis: -distance(source, axis) if source else 0)
+            order += as_laid_out(node.bound_ranges, source)
         return sorted(dict.fromkeys(order), key=lambda axis: axis not in self.deciding)
 
     @cached_property

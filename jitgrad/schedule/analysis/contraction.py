@@ -6,9 +6,18 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.opcodes import PRODUCTS
 from jitgrad.ir.target import Target
-from jitgrad.schedule.ranges import distance, estimate, extent_of, fewest_points, is_open, longest, nodes_of, points
+from jitgrad.schedule.ranges import (
+    as_laid_out,
+    distance,
+    estimate,
+    extent_of,
+    fewest_points,
+    is_open,
+    longest,
+    nodes_of,
+    points,
+)
 
 COPY_COST = 8
 TRANSPOSE_COST = 14
@@ -32,12 +41,7 @@ class Contraction:
     def find(value: UOp, axes: Iterable[UOp]) -> Contraction | None:
         """The contraction that an expression over `axes` is, apart from elementwise work before and after."""
         folds = nodes_of(value, Ops.FOLD, Ops.SCAN)
-        if (
-            len(folds) != 1
-            or folds[0].op is Ops.SCAN
-            or folds[0].arg is not Ops.ADD
-            or folds[0].src[0].op not in PRODUCTS
-        ):
+        if len(folds) != 1 or not sums_products(folds[0]):
             return None
         found = Contraction(folds[0])
         whole = folds[0].ranges == set(axes) and all(axis in found.operands[0].ranges for axis in found.reduced)
@@ -69,8 +73,7 @@ class Contraction:
 
     def reduced_as_in(self, operand: UOp) -> list[UOp]:
         """The reduced axes, outermost first: those too short for a vector, then the rest as the operand has them."""
-        source = main_load(operand)
-        return sorted(self.reduced, key=lambda axis: (points([axis]) >= 8, -distance(source, axis) if source else 0))
+        return sorted(as_laid_out(self.reduced, main_load(operand)), key=lambda axis: points([axis]) >= 8)
 
     def vector_cost(self, axis: UOp, target: Target, constants: Set[UOp]) -> float:
         """The multiply-adds spent with vectors along one of an operand's own axes, counting those for packing it."""
@@ -82,6 +85,10 @@ class Contraction:
         narrow *= 1 + 2 * SHORT_AXIS_COST * may_be_short(axis)
         packed_once = all(memory in constants for memory in nodes_of(operand, Ops.MEMORY))
         return vectors * (reuse * narrow + (0 if packed_once else move_cost(main_load(operand), axis)))
+
+
+def sums_products(node: UOp) -> bool:
+    return node.op is Ops.FOLD and node.arg is Ops.ADD and node.src[0].op is Ops.MUL
 
 
 def may_be_short(axis: UOp) -> bool:
@@ -96,7 +103,7 @@ def main_load(value: UOp) -> UOp | None:
 
 def streamed_matrix(node: UOp) -> UOp | None:
     """If a FOLD is the product of a large matrix with one vector or a few, the matrix's load. Memory sets its pace."""
-    if node.arg is not Ops.ADD or node.src[0].op is not Ops.MUL or nodes_of(node.src[0], Ops.FOLD):
+    if not sums_products(node) or nodes_of(node.src[0], Ops.FOLD):
         return None
     vector, matrix = sorted(node.src[0].src, key=lambda factor: points(factor.ranges))
     source, few = main_load(matrix), points(vector.ranges - matrix.ranges) <= FEW_ROWS

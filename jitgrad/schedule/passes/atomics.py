@@ -115,7 +115,7 @@ class _Scatter:
         elif density:
             place, copy = new_range(0, size), new_range(1, copies)
             slot = dense_offset(self.axes[:1]) % copies * size + index
-            sums = yield from self._gather(
+            sums = yield from self._sum_in_slots(
                 copies * size, slot, index_of(copy) * (size * (copies > 1)) + index_of(place)
             )
             total = fold(Ops.ADD, sums, [copy] * (copies > 1))
@@ -123,10 +123,10 @@ class _Scatter:
         else:
             kernels, slot, is_last = self._elect()
             yield from kernels
-            total = yield from self._gather(self.updates, slot, slot)
+            total = yield from self._sum_in_slots(self.updates, slot, slot)
             yield [self._write(self.memory, index, total, Write(accumulate=True), is_last)]
 
-    def _gather(self, slots: Index, slot: Index, read: Index) -> Generator[Stores, None, UOp]:
+    def _sum_in_slots(self, slots: Index, slot: Index, read: Index) -> Generator[Stores, None, UOp]:
         """Add each update into its `slot`, and return the sum in the slot at `read`."""
         dtype, add = self.memory.dtype, Write(atomic=Ops.ADD)
         if not dtype.is_float:

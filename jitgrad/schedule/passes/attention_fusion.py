@@ -5,7 +5,6 @@ It takes in the kernels that make its weights, and those that reduce them row by
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -38,8 +37,8 @@ class Chainer:
         self.scores: dict[UOp, Kernel] = {}
         """The kernel of each buffer that holds a contraction, or elementwise work on such a buffer."""
         self.statistics: dict[UOp, Kernel] = {}
-        """That of each which holds a reduction of one."""
-        writers = Counter(memory for step in plan.steps for memory in step.writes)
+        """The kernel of each buffer that holds a reduction of scores, such as a row's maximum."""
+        writers = plan.writer_counts()
         for step in plan.steps:
             if isinstance(step, Kernel) and self._is_plain(step) and writers[memory := step.body.src[0].src[0]] == 1:
                 axes = set(step.body.src[0].bound_ranges)

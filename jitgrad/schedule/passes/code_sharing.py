@@ -12,12 +12,13 @@ from dataclasses import replace
 from itertools import compress
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import index_of, node_of, rebuild, size, terms_of
+from jitgrad.ir.affine import index_of, node_of, size, terms_of
 from jitgrad.ir.payloads import Index
 from jitgrad.ir.resizing import bits_of, carrier, from_bits
 from jitgrad.ir.target import Target
 from jitgrad.schedule.costs import MAX_NODES, length_of
 from jitgrad.schedule.plan import Kernel, Plan, Step, varies_by_block
+from jitgrad.schedule.ranges import with_accesses
 
 MIN_FAMILY = 4
 """Fewer kernels than this keep their constants, which prove more about their masks."""
@@ -35,7 +36,7 @@ def share_starts(plan: Plan, target: Target) -> Plan:
     for family in families.values():
         if len({tuple(starts.values()) for _, starts in family}) >= MIN_FAMILY:
             columns = list(zip(*(starts.values() for _, starts in family), strict=True))
-            shared.update((kernel, _told(kernel, starts, columns)) for kernel, starts in family)
+            shared.update((kernel, _taking_starts(kernel, starts, columns)) for kernel, starts in family)
     return plan.with_steps(shared.get(step, step) for step in plan.steps)
 
 
@@ -45,13 +46,15 @@ def share_constants(plan: Plan, target: Target) -> Plan:
         return plan
     families: dict[UOp, list[tuple[Kernel, tuple[UOp, ...]]]] = defaultdict(list)
     for kernel in _alike(plan, _floats, 2):
-        families[_told_constants(kernel, _floats(kernel)).canonical()[0].body].append((kernel, _floats(kernel)))
+        families[_taking_constants(kernel, _floats(kernel)).canonical()[0].body].append((kernel, _floats(kernel)))
     shared: dict[Step, Kernel] = {}
     for family in families.values():
         spared = len({floats for _, floats in family}) - 1
         if spared * sum(map(length_of, family[0][0].nodes)) >= MAX_NODES:
             varying = [len(set(column)) > 1 for column in zip(*(floats for _, floats in family), strict=True)]
-            shared.update((kernel, _told_constants(kernel, [*compress(floats, varying)])) for kernel, floats in family)
+            shared.update(
+                (kernel, _taking_constants(kernel, [*compress(floats, varying)])) for kernel, floats in family
+            )
     return plan.with_steps(shared.get(step, step) for step in plan.steps)
 
 
@@ -70,7 +73,7 @@ def _floats(kernel: Kernel) -> tuple[UOp, ...]:
     return tuple(node for node in kernel.nodes if node.op is Ops.CONST and node.dtype.is_float)
 
 
-def _told_constants(kernel: Kernel, constants: Sequence[UOp]) -> Kernel:
+def _taking_constants(kernel: Kernel, constants: Sequence[UOp]) -> Kernel:
     sizes = {constant: carrier(f"%constant{number}") for number, constant in enumerate(constants)}
     body = kernel.body.substitute({constant: from_bits(bits, constant.dtype) for constant, bits in sizes.items()})
     return replace(kernel, body=body, given=(*kernel.given, *((bits, bits_of(each)) for each, bits in sizes.items())))
@@ -84,7 +87,7 @@ def _starts(kernel: Kernel) -> dict[UOp, int]:
     return starts
 
 
-def _told(kernel: Kernel, starts: Mapping[UOp, int], columns: Sequence[Sequence[int]]) -> Kernel:
+def _taking_starts(kernel: Kernel, starts: Mapping[UOp, int], columns: Sequence[Sequence[int]]) -> Kernel:
     """`columns` has, for each buffer, where each kernel of the family starts in it."""
     shifts: dict[UOp, Index] = {}
     given: list[tuple[UOp, int]] = []
@@ -98,10 +101,7 @@ def _told(kernel: Kernel, starts: Mapping[UOp, int], columns: Sequence[Sequence[
 
 
 def _shifted(kernel: Kernel, shifts: Mapping[UOp, Index]) -> Kernel:
-    rebuilt: dict[UOp, UOp] = {}
-    for node in kernel.nodes if shifts else ():
-        src = [rebuilt[source] for source in node.src]
-        if node.op in (Ops.LOAD, Ops.STORE) and src[0] in shifts:
-            src[1] = node_of(index_of(src[1]) + shifts[src[0]])
-        rebuilt[node] = rebuild(node, src)
-    return replace(kernel, body=rebuilt[kernel.body]) if shifts else kernel
+    def shifted(access: UOp, src: list[UOp]) -> list[UOp]:
+        return [src[0], node_of(index_of(src[1]) + shifts.get(src[0], 0)), *src[2:]]
+
+    return replace(kernel, body=with_accesses(kernel.body, shifted)) if shifts else kernel

@@ -15,7 +15,7 @@ from jitgrad.ir.uop import sink
 from jitgrad.schedule.analysis.contraction import Contraction, contiguous_axis, main_load, streamed_matrix
 from jitgrad.schedule.costs import MAX_FOLDS, MAX_NODES, SERIAL_POINTS, is_worth_sharing, length_of
 from jitgrad.schedule.passes.packing import constant_buffers
-from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail
+from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail, writes_only
 from jitgrad.schedule.ranges import (
     estimate,
     extent_of,
@@ -36,12 +36,12 @@ TABLE_REUSE = 8
 
 
 def fuse_kernels(plan: Plan, target: Target) -> Plan:
-    writers = Counter(memory for step in plan.steps for memory in step.writes)
+    writers = plan.writer_counts()
     constants = constant_buffers(plan)
     ahead: list[Step] = []  # what depends on constants alone is done just once, so it joins nothing else
     rest: list[Step] = []
     for step in plan.steps:
-        done = ahead if step.writes and step.writes <= constants else rest
+        done = ahead if writes_only(step, constants) else rest
         done.append(step)
         place: int | None = len(done) - 1
         while place is not None:

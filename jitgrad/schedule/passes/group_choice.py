@@ -24,7 +24,7 @@ from jitgrad.ir.payloads import Index, Shape
 from jitgrad.ir.target import Target
 from jitgrad.schedule.analysis.contraction import Contraction, may_be_short
 from jitgrad.schedule.passes.packing import constant_buffers
-from jitgrad.schedule.plan import Kernel, Plan, Step
+from jitgrad.schedule.plan import Kernel, Plan, Step, writes_only
 from jitgrad.schedule.ranges import distance, estimate, fewest_points, is_fixed, points
 
 MAX_MEMBERS = 16
@@ -86,7 +86,7 @@ class GroupFinder:
         """A smaller buffer stays in the caches without help."""
         self.updates = dict(plan.updates)
         self.constants = constant_buffers(plan)
-        self.taken: set[Step] = {step for step in plan.steps if step.writes and step.writes <= self.constants}
+        self.taken: set[Step] = {step for step in plan.steps if writes_only(step, self.constants)}
 
     def _is_plain(self, step: Step) -> bool:
         """Whether a step is a kernel that any part of can run alone, and that loses no write in place by joining."""
@@ -335,7 +335,7 @@ def _reach_through(at: Mapping[UOp | None, Index], outer: Reach, load: UOp) -> R
 
 
 def _joined(reaches: list[Reach | None]) -> Reach | None:
-    """What covers them all."""
+    """The least reach that covers all of them. None if one is unknown, or if they run along different axes."""
     known = [reach for reach in reaches if reach]
     if not known or len(known) < len(reaches) or len({(reach.axis, reach.scale) for reach in known}) > 1:
         return None

@@ -12,7 +12,7 @@ from jitgrad.ir.affine import TRUE
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.analysis.axes import Axes
 from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail, spill
-from jitgrad.schedule.ranges import dense_offset, extent_of, load, nodes_of, ranges_over, store
+from jitgrad.schedule.ranges import dense_offset, extent_of, load, nodes_of, store_copy
 
 
 def copied(step: Step) -> tuple[UOp, UOp] | None:
@@ -95,8 +95,7 @@ def update_in_place(plan: Plan) -> Plan:
     steps = [step.renamed(pairs) for step in order if not (step in unchanged and next(iter(step.writes)) in pairs)]
     for output, old in plan.updates:
         if output not in pairs:
-            axes = ranges_over((old.arg.size,))[0]
-            copy_back = store(old, dense_offset(axes), load(output, dense_offset(axes)), axes)
+            copy_back = store_copy(old, output)
             steps.append(Kernel.of(copy_back, reason="it takes its new value only now that nothing needs the old"))
     updated = {output for output, _ in plan.updates}
     return replace(plan.with_steps(steps), outputs=tuple(o for o in plan.outputs if o not in updated), updates=())

@@ -19,7 +19,6 @@ from jitgrad.ir.affine import (
     lower,
     minimum,
     node_of,
-    rebuild,
     size,
     terms_of,
     tested_index,
@@ -30,10 +29,9 @@ from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
 from jitgrad.schedule.costs import OP_COSTS
 from jitgrad.schedule.passes.packing import constant_buffers
-from jitgrad.schedule.plan import BLOCK, Group, Kernel, Plan, Turns
+from jitgrad.schedule.plan import BLOCK, Group, Kernel, Plan, Turns, writes_only
 from jitgrad.schedule.ranges import (
     bytes_touched,
-    dense_offset,
     estimate,
     is_fixed,
     is_open,
@@ -44,9 +42,11 @@ from jitgrad.schedule.ranges import (
     ranges_over,
     reindex,
     store,
+    store_copy,
     stride_of,
+    with_accesses,
 )
-from jitgrad.schedule.reshaping import fixed_ranges, renumber_ranges
+from jitgrad.schedule.reshaping import renumber_ranges, rigid_ranges
 
 MAX_STORES = 128
 """The search for the members takes time with the square of this at worst."""
@@ -116,7 +116,7 @@ def _members_along(first: UOp, axis: UOp, accesses: Mapping[UOp, Sequence[UOp]])
                 break
     for written, own in axes.items():
         rebound = {bound for node in nodes_of(written, Ops.FOLD) for bound in node.bound_ranges}
-        if own in rebound | fixed_ranges(written.toposort()) or written.src[0] not in periods:
+        if own in rebound | rigid_ranges(written.toposort()) or written.src[0] not in periods:
             return None
         theirs = (access for access in accesses[written] if access.src[0] in periods)
         if any(_whole_periods(access, own, periods[access.src[0]]) is None for access in theirs):
@@ -193,19 +193,18 @@ class _Blocks:
 
     def _restricted(self, written: UOp) -> UOp:
         axis = self.members.axes.get(written)
-        moved: dict[UOp, UOp] = {}
-        for node in written.toposort():
-            src = [moved[source] for source in node.src]
-            if node.op in (Ops.LOAD, Ops.STORE):
-                src[0], shift = self._relocated(node, axis)
-                src[1] = node_of(index_of(src[1]) + shift)
-            moved[node] = rebuild(node, src)
+
+        def relocated(access: UOp, src: list[UOp]) -> list[UOp]:
+            memory, shift = self._relocated(access, axis)
+            return [memory, node_of(index_of(src[1]) + shift), *src[2:]]
+
+        moved = with_accesses(written, relocated)
         if axis is None:
-            return moved[written]
+            return moved
         extent = points([axis])
         length = extent // self.members.count * self.block
         part = new_range(axis.arg, minimum(length, extent - self.number * length))
-        return reindex(moved[written], {axis: node_of(self.number * length + index_of(part))}, {axis: (part,)})
+        return reindex(moved, {axis: node_of(self.number * length + index_of(part))}, {axis: (part,)})
 
     def _relocated(self, access: UOp, axis: UOp | None) -> tuple[UOp, Index]:
         """The buffer that a block uses in place of an access's, and what to add to the index."""
@@ -223,9 +222,7 @@ class _Blocks:
         return Kernel.of(written, reason="each block of a loop keeps a copy")
 
     def taking_back(self, memory: UOp) -> Kernel:
-        axes = ranges_over((memory.arg.size,))[0]
-        written = store(memory, dense_offset(axes), load(self.copies[memory], dense_offset(axes)), axes)
-        return Kernel.of(written, reason="a loop carries it")
+        return Kernel.of(store_copy(memory, self.copies[memory]), reason="a loop carries it")
 
 
 def suits_one_core(body: Plan, target: Target) -> bool:
@@ -243,7 +240,7 @@ def suits_one_core(body: Plan, target: Target) -> bool:
 def separate_members(plan: Plan, counter: UOp, turns: Index, target: Target, finish: Callable[[Plan], Plan]) -> Plan:
     """`finish` schedules a block's own plan, for one core."""
     constants = constant_buffers(plan)
-    early = [step for step in plan.steps if step.writes and step.writes <= constants]
+    early = [step for step in plan.steps if writes_only(step, constants)]
     kernels = [step for step in plan.steps if isinstance(step, Kernel) and not step.writes <= constants]
     stores = [each for kernel in kernels for each in kernel.body.src]
     if len(early) + len(kernels) < len(plan.steps) or len(stores) > MAX_STORES:

@@ -51,7 +51,7 @@ def block_ordered(plan: Plan, target: Target) -> Plan:
         scatter = scatter_atomically if target.is_gpu else _scatter
         return (_scan if step.body.src[0].src[2].op is Ops.SCAN else scatter)(step, plan, target)
 
-    return plan.with_steps(part for step in plan.steps for part in blocked(step))
+    return plan.expanded(blocked)
 
 
 def _wide(op: Ops, dtype: DType) -> DType:

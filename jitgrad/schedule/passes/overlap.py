@@ -4,16 +4,16 @@ kernels in between run while its bytes travel."""
 from __future__ import annotations
 
 from jitgrad.ir import UOp
-from jitgrad.schedule.plan import HostCall, Plan, Step, may_fail
+from jitgrad.schedule.plan import HostCall, Plan, Step, by_number, may_fail
 
 
 def overlap_transfers(plan: Plan) -> Plan:
-    """None stays under way across a check or a loop, where the call could end and give up its memory."""
+    """No transfer stays under way across a check or a loop, where the call could end and give up its memory."""
     steps: list[Step] = []
     put_off: dict[UOp, HostCall] = {}
-    """By result."""
+    """The waits that have not been placed yet, by the buffer that their transfer fills."""
     reading: dict[UOp, set[UOp]] = {}
-    """By source, their results."""
+    """For each buffer that is being sent, the results of those transfers."""
     for step in plan.steps:
         if isinstance(step, HostCall) and step.finishes:
             put_off[step.result] = step
@@ -21,5 +21,5 @@ def overlap_transfers(plan: Plan) -> Plan:
             continue
         needed = step.reads.union(step.writes, *(reading.pop(memory, ()) for memory in step.writes))
         due = list(put_off) if may_fail(step) and not isinstance(step, HostCall) else needed & put_off.keys()
-        steps += (*map(put_off.pop, sorted(due, key=lambda memory: memory.arg.number)), step)
+        steps += (*map(put_off.pop, by_number(due)), step)
     return plan.with_steps([*steps, *put_off.values()])

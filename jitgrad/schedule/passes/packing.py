@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from jitgrad.ir import Ops, UOp
 from jitgrad.ir.affine import ceil_div, divide, index_of, node_of, nonnegative
 from jitgrad.schedule.loops import Place, Stage
-from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail, spill
+from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail, spill, writes_only
 from jitgrad.schedule.ranges import extent_of, guard_loads, new_range, nodes_of, reindex
 from jitgrad.schedule.reshaping import renumber_ranges, simplify_ranges, unused_numbers
 
 
 def stage_ahead(plan: Plan) -> Plan:
     """Give each stage at `Place.PROGRAM` a kernel of its own, which has no schedule yet."""
-    return plan.with_steps(part for step in plan.steps for part in _with_packing(step, plan))
+    return plan.expanded(lambda step: _with_packing(step, plan))
 
 
 def _with_packing(step: Step, plan: Plan) -> Iterator[Step]:
@@ -59,7 +58,7 @@ def constant_buffers(plan: Plan) -> frozenset[UOp]:
     if not plan.constants:
         return frozenset()
     constant = set(plan.constants)
-    writers = Counter(memory for step in plan.steps for memory in step.writes)
+    writers = plan.writer_counts()
     changing = {*plan.inputs, *plan.outputs}
     for step in plan.steps:
         if may_fail(step):  # a kernel after a check may rely on it for its addresses
@@ -85,6 +84,6 @@ def _gathers(kernel: Kernel) -> bool:
 def prepare_constants(plan: Plan) -> Plan:
     """Move the kernels that depend on constants alone out of the call, so that weights are packed once."""
     constant = constant_buffers(plan)
-    early = [step for step in plan.steps if step.writes and step.writes <= constant]
+    early = [step for step in plan.steps if writes_only(step, constant)]
     moved = set(early)
     return replace(plan.with_steps(step for step in plan.steps if step not in moved), preparation=tuple(early))

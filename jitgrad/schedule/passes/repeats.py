@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from jitgrad.ir import UOp
 from jitgrad.schedule.passes.inplace import copied
-from jitgrad.schedule.plan import Group, Kernel, Plan, Repeat, Step
+from jitgrad.schedule.plan import Group, Kernel, Plan, Repeat, Step, by_number
 from jitgrad.schedule.ranges import estimate
 
 MIN_ALTERNATED = 1024
@@ -26,13 +25,13 @@ def count_apart(body: Plan) -> Plan:
 def hoist_from_loops(plan: Plan) -> Plan:
     """What a loop's body prepares from operands that it does not change is done before the loop, which then takes
     the results as further operands."""
-    return plan.with_steps(part for step in plan.steps for part in _hoisted(step, plan))
+    return plan.expanded(lambda step: _hoisted(step, plan))
 
 
 def _hoisted(step: Step, plan: Plan) -> Iterator[Step]:
     if isinstance(step, Repeat) and (early := step.body.preparation):
         condition, body = step.condition, step.body
-        written = sorted({memory for each in early for memory in each.writes}, key=lambda memory: memory.arg.number)
+        written = by_number({memory for each in early for memory in each.writes})
         outside = {memory: plan.new_buffer(memory.dtype, memory.arg.size) for memory in written}
         names = dict(zip(body.inputs, step.operands, strict=True)) | outside
         yield from (each.renamed(names) for each in early)
@@ -51,12 +50,12 @@ def _hoisted(step: Step, plan: Plan) -> Iterator[Step]:
 def alternate_buffers(plan: Plan) -> Plan:
     """A body that cannot write its state in place, such as a stencil, ends by copying it back. If the turns are known,
     each does two steps instead, there and back."""
-    return plan.with_steps(part for step in plan.steps for part in _alternated(step, plan))
+    return plan.expanded(lambda step: _alternated(step, plan))
 
 
 def _copies_back(body: Plan) -> dict[UOp, tuple[UOp, Step]]:
     """By its source, the destination and the step of each copy at a body's end."""
-    writers, found = Counter(memory for step in body.steps for memory in step.writes), {}
+    writers, found = body.writer_counts(), {}
     for step in reversed(body.steps):
         if (copy := copied(step)) is None or copy[0] in body.inputs:
             break
@@ -82,6 +81,6 @@ def _alternated(step: Step, plan: Plan) -> Iterator[Step]:
 def _again(steps: Sequence[Step], names: Mapping[UOp, UOp], plan: Plan) -> list[Step]:
     """The steps over other buffers: those in `names`, and otherwise new ones of `plan`."""
     local = {memory for step in steps if isinstance(step, Group) for memory in step.local}
-    used = sorted(local.union(*(step.reads | step.writes for step in steps)), key=lambda memory: memory.arg.number)
+    used = by_number(local.union(*(step.reads | step.writes for step in steps)))
     renamed = {memory: names.get(memory) or plan.new_buffer(memory.dtype, memory.arg.size) for memory in used}
     return [step.renamed(renamed) for step in steps]

@@ -15,6 +15,7 @@ from jitgrad.schedule.costs import SERIAL_POINTS
 from jitgrad.schedule.plan import Kernel, Plan, Step, arguments_of, spill, varies_by_block
 from jitgrad.schedule.rangeify.layout import CHANNEL_UNIT
 from jitgrad.schedule.ranges import (
+    as_laid_out,
     distance,
     estimate,
     extent_of,
@@ -48,7 +49,7 @@ def cut_range(axis: UOp, parts: int, numbers: Iterator[int], unit: int = 1) -> t
 
 
 def split_reductions(plan: Plan, target: Target) -> Plan:
-    return plan.with_steps(part for step in plan.steps for part in _split(step, plan, target))
+    return plan.expanded(lambda step: _split(step, plan, target))
 
 
 def _split(step: Step, plan: Plan, target: Target) -> Iterator[Step]:
@@ -131,7 +132,7 @@ def _two_steps(
     )
     value = reindex(node.src[0], {cut: node_of(place)}, free=cut)
     reduced = [new for axis in node.bound_ranges for new in (inner if axis is cut else [axis])]
-    outer = [part, *sorted(axes, key=lambda axis: -distance(source, axis) if source and not _is_product(node) else 0)]
+    outer = [part, *as_laid_out(axes, None if _is_product(node) else source)]
     if node.arg is not Ops.ARGMAX:
         written, partial = spill(fold(node.arg, value, reduced), outer, plan)
         return [written], fold(node.arg, partial, [part])
@@ -147,7 +148,7 @@ def _is_product(node: UOp) -> bool:
 
 
 def limit_arguments(plan: Plan, target: Target) -> Plan:
-    return plan.with_steps(part for step in plan.steps for part in _within_limit(step, plan, target.max_arguments))
+    return plan.expanded(lambda step: _within_limit(step, plan, target.max_arguments))
 
 
 def _within_limit(step: Step, plan: Plan, limit: int) -> Iterator[Step]:

@@ -38,7 +38,7 @@ KERNEL_COST = 4000
 GPU_LOAD_COST, GPU_KERNEL_COST = 8, 10**7
 """A GPU does this much arithmetic while a value comes from its second cache, and while a kernel starts."""
 WIDEST_TILE = 256
-"""Of a contraction on a GPU."""
+"""The most columns that a GPU's block takes of a contraction."""
 
 
 @dataclass(eq=False)
@@ -52,7 +52,7 @@ class Site:
     rows: frozenset[UOp] | None = None
     folds: int = 0
     terms: int = 0
-    """Of its largest reduction."""
+    """How many terms its largest reduction has."""
     nodes: int = 0
     origins: set[Origin] = field(default_factory=set)
 
