@@ -42,8 +42,8 @@ def check_at(compiled, **sizes):
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_of_any_length_is_one_pass(causal, target):
     compiled = compile_for(lambda *x: by_hand(*x, causal), (B, 2, N, 16), *[(B, 2, M, 16)] * 2, target=target)
-    (group,) = compiled.plan.steps
-    assert isinstance(group, Group) and skips_blocks(group) == causal
+    few, many = compiled.plan.steps
+    assert all(isinstance(group, Group) and skips_blocks(group) == causal for group in (few, many))
     for b, n, m in (1, 1, 1), (2, 5, 7), (1, 64, 33), (3, 70, 130), (1, 131, 600):
         check_at(compiled, b=b, n=n, m=m)
 
@@ -54,7 +54,7 @@ def test_its_memory_grows_with_the_length_and_not_its_square():
 
 
 def test_keys_too_many_for_a_workers_scratch():
-    check_at(compile_for(ops.scaled_dot_product_attention, (2, N, 2), *[(2, M, 2)] * 2), n=3, m=140_000)
+    check_at(compile_for(ops.scaled_dot_product_attention, (2, N, 2), *[(2, M, 2)] * 2), n=5, m=140_000)
 
 
 def test_its_tiles_stay_inside_their_buffers():
