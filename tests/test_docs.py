@@ -22,8 +22,8 @@ def test_page(page, tmp_path, monkeypatch, capsys, pytestconfig):
     for example in EXAMPLE.finditer(text):
         capsys.readouterr()
         exec(compile(example[1], str(page), "exec"), namespace)
-        # The simulator puts the CPU's heuristics in place of the GPU's.
-        if (shown := OUTPUT.match(text, example.end())) and pytestconfig.getoption("device") != "simulated":
+        # What is shown is for a reader whose default device is the CPU.
+        if (shown := OUTPUT.match(text, example.end())) and pytestconfig.getoption("device") == "cpu":
             assert capsys.readouterr().out == shown[1]
 
 
