@@ -22,7 +22,6 @@ DEVICE = Device(
     name="cpu",
     propose_schedule=propose_schedule,
     groups_kernels=True,
-    uses_winograd=True,
     moves=moves_from,
     target=host_target,
     runs=_runs,

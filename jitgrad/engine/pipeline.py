@@ -13,6 +13,7 @@ from jitgrad.engine.devices import device_named
 from jitgrad.engine.search import Outcome, Revise, Rig, Runner, search_function
 from jitgrad.engine.selection import each_kernel, selected, users_passes
 from jitgrad.ir import Ops, UOp
+from jitgrad.ir.opcodes import MOVEMENT
 from jitgrad.ir.payloads import Function, Index
 from jitgrad.ir.target import Target
 from jitgrad.ir.tiles import TileKernel
@@ -33,7 +34,8 @@ from jitgrad.rewrite.passes import tallying
 from jitgrad.rewrite.simplify import simplify
 from jitgrad.rewrite.widening import widen_late
 from jitgrad.runtime.recording import phase
-from jitgrad.schedule.loops import Schedule
+from jitgrad.schedule.analysis.matrices import units_for
+from jitgrad.schedule.loops import Dots, Schedule
 from jitgrad.schedule.passes.attention_fusion import chain_kernels, summed_alike
 from jitgrad.schedule.passes.closed_forms import closed_forms
 from jitgrad.schedule.passes.code_sharing import share_constants, share_starts
@@ -89,11 +91,15 @@ def _fast_product(ctx: Job, node: UOp) -> UOp | None:
 def _fast_convolution(ctx: Job, node: UOp) -> UOp | None:
     if not isinstance(node.arg, (Convolution, WeightGradient)):
         return None
-    if ctx.options.optimize < 3 or not device_named(ctx.target.device).uses_winograd:
+    if ctx.options.optimize < 3:
+        return None
+    operands = (each.toposort(lambda moved: moved.op in MOVEMENT)[0] for each in node.src[:2])
+    if units_for(list(operands), ctx.target) != [Dots.THREAD]:  # tensor cores are faster still
         return None
     under = node.src[1].toposort(lambda each: each.op is not Ops.COMPOSITE and each.op is not Ops.REDUCE)
     fixed = all(each.arg.number in ctx.constants for each in under if each.op is Ops.PARAM)
-    return winograd(node, fixed and all(each.op not in (Ops.COMPOSITE, Ops.REDUCE) for each in under))
+    fixed = fixed and all(each.op not in (Ops.COMPOSITE, Ops.REDUCE) for each in under)
+    return winograd(node, fixed, device_named(ctx.target.device).groups_kernels)
 
 
 fast_algorithms = PatternMatcher(

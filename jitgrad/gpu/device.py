@@ -26,7 +26,6 @@ DEVICE = Device(
     name="cuda",
     propose_schedule=propose_schedule,
     groups_kernels=False,
-    uses_winograd=False,
     moves=moves_from,
     target=lambda: driver().target,
     runs=_runs,

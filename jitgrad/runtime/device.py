@@ -51,7 +51,6 @@ class Device:
     propose_schedule: Callable[[Kernel, Target, frozenset[UOp], bool], Schedule]
     groups_kernels: bool
     """Whether a chain of kernels gains by running block by block in one core's cache."""
-    uses_winograd: bool
     """Whether a convolution gains by trading multiplications for traffic."""
     moves: Callable[[Space, Schedule], dict[str, Schedule]]
     """For a search: a schedule's legal neighbours, each under a name that says what changed."""

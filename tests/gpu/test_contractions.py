@@ -21,7 +21,8 @@ from jitgrad.ops.neural.activations import relu
 from jitgrad.ops.neural.convolution import conv2d
 from jitgrad.schedule.analysis.axes import Axes
 from jitgrad.schedule.legality import check_schedule
-from jitgrad.schedule.loops import Copies, Dots
+from jitgrad.schedule.loops import Copies, Dots, Kind
+from jitgrad.schedule.ranges import points
 from jitgrad.tile.pipelined.feeds import Ring
 from tests.engine.running import job_for
 from tests.gpu.products import assemble, check, function_of, pipelines, ptx_of, small
@@ -209,3 +210,18 @@ def test_a_convolution_and_its_weights_gradient_read_whole_vectors(dtype, channe
         planner = PipelinePlanner(kernel, Axes(kernel).contraction, job.target, frozenset(), False)
         windows = max((0, 1), key=lambda side: len(planner.operands[side].ranges))
         assert planner.sources[windows].aligned >= 16
+
+
+@pytest.mark.parametrize(("dtype", "transformed"), [(dtypes.float32, True), (dtypes.bfloat16, False)], ids=str)
+def test_wide_convolutions_take_winograds_products_unless_tensor_cores_run_them(dtype, transformed):
+    def build(*arrays):
+        leaves = [UOp(Ops.LEAF, dtype, (each,), object()) for each in arrays]
+        result = conv2d(*leaves, padding=1)
+        return result, *gradients([result], [result], leaves)
+
+    job = job_for(function_of(build, [(8, 128, 28, 28), (128, 128, 3, 3)], dtype), TARGETS["sm_90a"])
+    kernels = list(plan_function(job).kernels())
+    work = [points(kernel.folds[0].src[0].ranges) for kernel in kernels if kernel.schedule.pipeline]
+    assert len(work) == 3 and all((each < 8 * 28 * 28 * 128 * 128 * 9 // 3) == transformed for each in work)
+    whole_tiles = [kernel for kernel in kernels if len(kernel.schedule.axes(Kind.UPCAST)) == 2 and not kernel.folds]
+    assert not transformed or len(whole_tiles) >= 6

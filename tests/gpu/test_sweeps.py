@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jitgrad import ops
+from jitgrad.autodiff import gradients
 from jitgrad.engine.pipeline import build_tiles
 from jitgrad.errors import ScheduleError
 from jitgrad.gpu.targets import TARGETS
@@ -20,6 +21,7 @@ from jitgrad.schedule.analysis.axes import Axes
 from jitgrad.schedule.legality import check_schedule, objection
 from jitgrad.schedule.loops import Kind, Loop
 from jitgrad.schedule.plan import Kernel
+from jitgrad.schedule.ranges import points
 from tests.engine.running import VERIFY, assert_close, expected, job_for, param, randn, trace
 from tests.fuzz.programs import LARGE, Program
 from tests.gpu.products import assemble
@@ -105,6 +107,26 @@ def test_nan_ties_and_infinities(length):
     x = np.random.default_rng(length).integers(0, 3, (8, length)).astype(np.float32)
     x[1, length // 2 :], x[2], x[3, -1] = np.nan, -np.inf, np.inf
     check(lambda x: (ops.argmax(x, axis=1), ops.max(x, axis=1), ops.argmin(x, axis=0)), x, target=H100)
+
+
+def test_a_lone_block_runs_along_its_longest_axis():
+    def build(x, counted):
+        return ops.divide(ops.multiply(x, counted), ops.sum(counted))
+
+    check(build, randn(95, 10), abs(randn(95, 1)), target=H100)
+    (kernel,) = kernels_of(function_of(build, (95, 10), (95, 1)))
+    assert [points([axis]) for axis in kernel.schedule.axes(Kind.GROUP)] == [95]
+
+
+def test_no_fusion_leaves_one_block_a_whole_matrix():
+    def build(logits, labels):
+        leaf = UOp(Ops.LEAF, logits.dtype, (logits,), object())
+        loss = ops.cross_entropy(leaf, labels)
+        (errors,) = gradients([loss], [UOp.const(loss.dtype, 1)], [leaf])
+        return ops.matmul(ops.matrix_transpose(logits), errors), ops.sum(errors, axis=0), loss
+
+    for kernel in kernels_of(trace(build, randn(95, 10), np.arange(95) % 10)):
+        assert all(len(set(store.bound_ranges) - Axes(kernel).rows) <= 1 for store in kernel.body.src)
 
 
 def test_a_long_sum_is_split_also_where_it_is_broadcast():

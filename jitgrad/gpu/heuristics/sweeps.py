@@ -11,7 +11,7 @@ from collections.abc import Collection
 from functools import cached_property
 
 from jitgrad.ir import Ops, UOp
-from jitgrad.ir.affine import coefficient_of, index_of, terms_of, upper
+from jitgrad.ir.affine import coefficient_of, index_of, terms_of, tested_index, upper
 from jitgrad.ir.target import Target
 from jitgrad.schedule.analysis.axes import Axes, never_meeting
 from jitgrad.schedule.analysis.contraction import contiguous_axis
@@ -81,7 +81,9 @@ class SweepPlanner:
         self._unroll_short_axes()
         if self.free:
             choices = (self._is_all_pairs and self._rows) or reversed(self.free)
-            fast = min(choices, key=lambda axis: (axis not in self.hottest, self._sectors(axis)))
+            # With no rows there is one block, whose time is that of the steps that it takes in turn.
+            cost = self._sectors if self.axes.rows else lambda axis: -points([axis])
+            fast = min(choices, key=lambda axis: (axis not in self.hottest, cost(axis)))
             (self._across_rows if fast in self.axes.rows else self._along_rows)(fast)
             self._fill_block()
         rows, stored = [axis for axis in self.order if axis in self.axes.rows], self.axes.stored
@@ -178,13 +180,18 @@ class SweepPlanner:
     # Choices.
 
     def _unroll_short_axes(self) -> None:
-        """Those within a row, and tiny rows that come last or share some work. Other rows may as well be threads."""
+        """Those within a row, and tiny rows that come last, share some work, or choose among the parts of a stack."""
         folds = self.kernel.folds
         inner = (node for outer in folds for node in nodes_of(outer.src[0], Ops.FOLD) if node.ranges - outer.ranges)
         nested = {axis for node in inner for axis in node.bound_ranges if points([axis]) <= MAX_NESTED}
+        stacked = {
+            node.src[0].ranges
+            for node in self.kernel.nodes
+            if node.op is Ops.WHERE and tested_index(node.src[0]) is not None
+        }
         for axis in reversed(self.free):
             extent, shares = extent_of(axis), any(axis not in node.ranges for node in folds)
-            is_point = [axis] == self._rows[:1] and points([axis]) <= MAX_POINT
+            is_point = ([axis] == self._rows[:1] and points([axis]) <= MAX_POINT) or frozenset([axis]) in stacked
             wanted = axis not in self.axes.scanned and (axis not in self.axes.rows or shares or is_point)
             fits = isinstance(extent, int) and 0 < extent * math.prod(self.held.values()) <= MAX_UNROLLED
             if wanted and fits and (is_tiny(axis) or axis in nested):
@@ -229,7 +236,8 @@ class SweepPlanner:
     def _across_rows(self, fast: UOp) -> None:
         inner = self._inner_axes()
         strided = [a for a in self._heavy(fast) if distance(a, fast) > 4 and contiguous_axis(a) in self._rows]
-        if self._spare * points(inner[:1]) >= 2:  # a small kernel is soonest done by many threads
+        # A small kernel is soonest done by many threads, and a large stack leaves no registers for vectors.
+        if self._spare * points(inner[:1]) >= 2 and self._rows_held <= MAX_TILE:
             self.lanes[fast] = self._aligned_lanes(fast, strided)
         if strided and not inner and (partner := contiguous_axis(strided[0])):
             return self._transpose(fast, partner)

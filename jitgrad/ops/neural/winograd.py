@@ -105,9 +105,11 @@ _OF_IMAGE, _OF_FEATURES = (*_PLACES, *_POINT, "channel"), (*_PLACES, *_POINT, "f
 _OF_WEIGHT = (*_POINT, "channel", "feature")
 
 
-def _best_tile(batch: int, channels: int, features: int, sides: Shape, fixed_weights: bool) -> int | None:
+def _best_tile(
+    batch: int, channels: int, features: int, sides: Shape, fixed_weights: bool, grouped: bool
+) -> int | None:
     places = [side if isinstance(side, int) else LIKELY_SIDE for side in sides]
-    transform = TRANSFORM_COST if all(isinstance(side, int) for side in sides) else UNGROUPED_TRANSFORM_COST
+    transform = TRANSFORM_COST if grouped and all(isinstance(side, int) for side in sides) else UNGROUPED_TRANSFORM_COST
 
     def cost(tile: int) -> float:
         tiles, points = batch * math.prod(-(-extent // tile) for extent in places), (tile + TAPS - 1) ** 2
@@ -119,10 +121,11 @@ def _best_tile(batch: int, channels: int, features: int, sides: Shape, fixed_wei
     return best if min(channels, features) >= 16 and cost(best) * MIN_GAIN < direct else None
 
 
-def winograd(node: UOp, fixed_weights: bool) -> UOp | None:
+def winograd(node: UOp, fixed_weights: bool, grouped: bool = True) -> UOp | None:
     """A Convolution or WeightGradient by this algorithm, if it applies and pays.
 
-    With `fixed_weights`, transforming the weights costs nothing at each call.
+    With `fixed_weights`, transforming the weights costs nothing at each call. Unless the device runs kernels
+    `grouped`, the transformed images pass through its memory.
     """
     operation, (image, other, *bias) = node.arg, node.src
     result = node.shape if isinstance(operation, Convolution) else other.shape
@@ -136,7 +139,7 @@ def winograd(node: UOp, fixed_weights: bool) -> UOp | None:
         return None
     if any(upper(s.before + n - out) >= TAPS for s, n, out in zip(slides, extents, (rows, columns), strict=True)):
         return None
-    tile = _best_tile(max(lower(batch), 1), lower(channels), lower(features), (rows, columns), fixed_weights)
+    tile = _best_tile(max(lower(batch), 1), lower(channels), lower(features), (rows, columns), fixed_weights, grouped)
     if tile is None:
         return None
     transforms, counts = _transforms(tile), (ceil_div(rows, tile), ceil_div(columns, tile))

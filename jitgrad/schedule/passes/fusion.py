@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import replace
@@ -17,6 +18,7 @@ from jitgrad.schedule.costs import MAX_FOLDS, MAX_NODES, SERIAL_POINTS, is_worth
 from jitgrad.schedule.passes.packing import constant_buffers
 from jitgrad.schedule.plan import Kernel, Plan, Step, may_fail, writes_only
 from jitgrad.schedule.ranges import (
+    TINY_EXTENT,
     estimate,
     extent_of,
     new_range,
@@ -230,12 +232,21 @@ def _keeps_its_speed(body: UOp, parts: Sequence[Kernel], target: Target) -> bool
     nested = ((outer, inner) for outer in folds for inner in nodes_of(outer.src[0], Ops.FOLD))
     if any(inner.ranges & set(outer.bound_ranges) and not outer.ranges <= inner.ranges for outer, inner in nested):
         return False
+    if target.is_gpu and _steps_in_turn(body) > max(TINY_EXTENT, *(_steps_in_turn(part.body) for part in parts)):
+        return False
     elements = max(map(points, [*domains, *(node.src[0].ranges for node in folds)]))
     streams = any(streamed_matrix(node) for part in parts for node in part.folds)
     if not streams and not is_worth_sharing(elements, _tasks(body, target), target):
         return True
     enough = target.cores * (2 if target.is_gpu else 1)
     return _tasks(body, target) >= min(enough, max(_tasks(part.body, target) for part in parts))
+
+
+def _steps_in_turn(body: UOp) -> int:
+    """Those that a GPU's thread takes alone in a sweep that stores, where its group runs along just one axis."""
+    rows = row_axes(body)
+    sweeps = (sorted(points([axis]) for axis in store.bound_ranges if axis not in rows) for store in body.src)
+    return max(math.prod(extents[:-1]) for extents in sweeps)
 
 
 def _tasks(body: UOp, target: Target) -> int:
