@@ -1,10 +1,12 @@
-"""What a tile kernel takes of a GPU's block, in threads, registers and shared memory, and whether that fits."""
+"""What a tile kernel asks of its target, in instructions, threads, registers and memory, and whether that is there."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from jitgrad.ir import dtypes
 from jitgrad.ir.affine import upper
+from jitgrad.ir.instructions import Fence
 from jitgrad.ir.opcodes import Ops
 from jitgrad.ir.shapes import element_count
 from jitgrad.ir.target import Target
@@ -13,6 +15,8 @@ from jitgrad.ir.uop import UOp
 
 MAX_REGISTERS = 255
 """The most 32-bit registers that one thread can have."""
+LOOKUP_FEATURES = {16: "avx512f", 4: "avx2"}
+"""The sizes of table that one quick instruction reads, largest first. AVX2's permute of 8 lanes is slow on Zen 3."""
 _SWIZZLE_BYTES = 1024  # the period of the widest pattern that the copy engine and the tensor cores read
 
 
@@ -33,7 +37,22 @@ def register_limit(threads: int, target: Target) -> int:
     return min(MAX_REGISTERS, target.registers_per_core // (-(-threads // WARP) * WARP) // 8 * 8)
 
 
+def _has_instruction(node: UOp, target: Target) -> bool:
+    """LLVM ends the process over an instruction that its target lacks."""
+    has_avx512, is_single = "avx512f" in target.features, node.dtype is dtypes.float32
+    if node.op in (Ops.SHUFFLE, Ops.BARRIER, Ops.INSTRUCTION):
+        return target.is_gpu or isinstance(node.arg, Fence)
+    if node.op in (Ops.SCALE, Ops.EXPONENT, Ops.MANTISSA):
+        return has_avx512
+    if node.op in (Ops.RSQRT_ESTIMATE, Ops.EXP2_ESTIMATE):
+        return is_single and (target.is_gpu or (has_avx512 and node.op is Ops.RSQRT_ESTIMATE))
+    return node.op is not Ops.LOOKUP or (is_single and LOOKUP_FEATURES.get(len(node.arg)) in target.features)
+
+
 def limit_faults(kernel: TileKernel, nodes: Sequence[UOp], target: Target) -> Iterator[str]:
+    for node in nodes:
+        if not _has_instruction(node, target):
+            yield f"{target.name} has no instruction for this {node.op.name}"
     if not 1 <= kernel.threads <= target.max_threads:
         yield f"a block has {kernel.threads} threads, and {target.name} allows 1 to {target.max_threads}"
     absent = "scratch" if target.is_gpu else "shared"

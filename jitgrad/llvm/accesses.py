@@ -17,8 +17,8 @@ MAX_SHUFFLED_STEP = 4
 SPARE = "%spare"
 ZEROS = "%zeros"
 """What a masked-off scalar store, and a load that is masked off whole, use in place of their addresses."""
-ZEROS_BYTES = 512
-"""The widest vector: 64 lanes of 8 bytes."""
+ZEROS_BYTES = 1024
+"""The widest vector that a schedule may ask for: 128 lanes of 8 bytes."""
 
 
 @dataclass(frozen=True)

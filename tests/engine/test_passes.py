@@ -197,6 +197,21 @@ def test_a_broken_pass_is_named_even_without_verify(step, error, message):
         jg.jit(jg.sqrt, passes=step, verify=0)(Tensor(X))
 
 
+@pytest.mark.parametrize(
+    ("target", "build"),
+    [
+        ("avx2", lambda x: x.unary(Ops.RSQRT_ESTIMATE)),
+        ("avx512", lambda x: x.unary(Ops.EXP2_ESTIMATE)),
+        ("neon", lambda x: UOp(Ops.SHUFFLE, x.dtype, (x, UOp.const(dtypes.int64, 0)))),
+        ("avx2", lambda x: UOp(Ops.LOOKUP, x.dtype, (x.cast(dtypes.int32),), (1.0,) * 16)),
+        ("sm_80", lambda x: x.unary(Ops.MANTISSA)),
+    ],
+)
+def test_a_pass_cannot_use_an_instruction_that_its_target_lacks(target, build):
+    with pytest.raises(CompilerError, match=f"after pass no root: .*{target} has no instruction"):
+        jg.inspect_ir(jg.jit(jg.sqrt, passes=replacing_root(build, "tile")), X, level="target", target=target)
+
+
 def shifting(op, by, level):
     """A pass that moves every LOAD or every STORE."""
 

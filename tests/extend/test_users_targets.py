@@ -8,7 +8,7 @@ import pytest
 import jitgrad as jg
 from jitgrad.engine import devices
 from jitgrad.errors import DeviceError
-from jitgrad.extend import custom_op, register_target, target_named
+from jitgrad.extend import custom_op, register_target, schedule, target_named
 
 X = np.random.default_rng(0).standard_normal((37, 45)).astype(np.float32)
 
@@ -94,3 +94,13 @@ def test_bad_records(base, changes, message):
     with pytest.raises(ValueError, match=message):
         register_target(replace(target_named(base), **{"name": "mine"} | changes))
     assert not devices.REGISTERED
+
+
+@pytest.mark.cpu_only
+def test_the_widest_masked_row_reads_only_zeros():
+    register_target(replace(target_named("cpu"), name="widest", vector_bytes=128))
+    widest = schedule(lambda nest: nest.vectorize(nest.axes[-1], 128))
+    padded, x = jg.jit(lambda x: jg.pad(x, ((1, 1), (0, 0))), passes=widest, target="widest"), np.ones((3, 128))
+    text = jg.inspect_ir(padded, x, level="llvm")
+    assert "load <128 x double>" in text and f"[{128 * 8} x i8] zeroinitializer" in text
+    np.testing.assert_array_equal(padded(x).numpy(), np.pad(x, ((1, 1), (0, 0))))

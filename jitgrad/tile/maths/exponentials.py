@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 
 from jitgrad.ir import Ops, UOp, dtypes
+from jitgrad.ir.limits import LOOKUP_FEATURES
 from jitgrad.ir.target import Target
 from jitgrad.tile.maths import coefficients
 from jitgrad.tile.maths.floats import (
@@ -23,9 +24,6 @@ from jitgrad.tile.maths.floats import (
 )
 
 _LOG2_E = 1 / math.log(2)
-
-_LOOKUP_SIZES = (("avx512f", 16), ("avx2", 4))
-"""The largest table that one quick instruction reads. AVX2's permute across all 8 lanes is slow on Zen 3."""
 
 
 def exp(x: UOp, target: Target) -> UOp:
@@ -115,7 +113,7 @@ def tanh(x: UOp, target: Target) -> UOp:
 
 
 def erf(x: UOp, target: Target) -> UOp:
-    for feature, count in _LOOKUP_SIZES:
+    for count, feature in LOOKUP_FEATURES.items():
         if x.dtype is dtypes.float32 and feature in target.features:
             return copysign(_piecewise(abs(x), *coefficients.ERF_PIECES[count]), x)
     size = abs(x).minimum(coefficients.ERF_LIMIT[x.dtype])
