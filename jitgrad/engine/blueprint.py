@@ -5,13 +5,15 @@ Operands are MEMORY and SIZE nodes.
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from jitgrad.engine import encoding
 from jitgrad.engine.kernels import Binary
-from jitgrad.ir import UOp
+from jitgrad.ir import Ops, UOp
 from jitgrad.ir.payloads import Index, TensorMap, Transfer
 from jitgrad.runtime.device import Device, Library
 from jitgrad.runtime.program import Needs
@@ -72,6 +74,14 @@ class Routine:
     steps: tuple[Step, ...]
     preparation: tuple[Step, ...]
     prepared: tuple[UOp, ...]
+    recipe: str = ""
+    """Routines with the same one, unless it is empty, prepare the same bytes from the same `ingredients`."""
+
+    def ingredients(self) -> tuple[int, ...]:
+        """The numbers of the arguments that the preparation reads, in the order that it first does."""
+        numbers = {buffer: number for number, buffer in enumerate(self.arguments)}
+        read = dict.fromkeys(each for step in self.preparation for each in step.operands)
+        return tuple(numbers[each] for each in read if each in numbers)
 
     def calls(self) -> Iterator[Call]:
         """All the kernels of a run, those in loops and groups too."""
@@ -98,7 +108,11 @@ class Blueprint:
             cycles = kernel.schedule.cycles if kernel.schedule else None
             library = numbers[binary.library]
             calls[kernel] = Call(operands, library, binary.symbol, binary.tasks, binary.needs, cycles)
-        return Blueprint(_routine(plan, calls), tuple(numbers), used)
+        routine = _routine(plan, calls)
+        if routine.prepared:
+            with suppress(encoding.NotPlainError):
+                routine = replace(routine, recipe=_recipe(plan, routine))
+        return Blueprint(routine, tuple(numbers), used)
 
     def to_bytes(self) -> bytes:
         """A line of JSON, and then the object code."""
@@ -115,6 +129,20 @@ class Blueprint:
             libraries.append(device.load(data[start : start + length]))
             start += length
         return Blueprint(routine, tuple(libraries))
+
+
+def _recipe(plan: planned.Plan, routine: Routine) -> str:
+    """A digest of the preparation, which leaves out how its buffers happen to be numbered."""
+    buffers = dict.fromkeys(each for step in routine.preparation for each in step.operands if each.op is Ops.MEMORY)
+    inputs, names = set(plan.inputs), {buffer: number for number, buffer in enumerate(buffers)}
+    forms = (kernel.canonical()[0] for kernel in plan.with_steps(plan.preparation).kernels())
+    parts = (
+        tuple((form.body, form.schedule) for form in forms),
+        tuple(tuple(names.get(each, each) for each in step.operands) for step in routine.preparation),
+        tuple(buffer in inputs for buffer in buffers),
+        tuple(map(names.get, routine.prepared)),
+    )
+    return hashlib.sha256(encoding.encode(parts)).hexdigest()
 
 
 def _routine(plan: planned.Plan, calls: Mapping[planned.Kernel, Call]) -> Routine:

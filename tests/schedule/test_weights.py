@@ -1,5 +1,6 @@
 """Products with weights: 16-bit ones stay 16-bit in memory, and few rows stream them where they lie."""
 
+import gc
 import re
 
 import numpy as np
@@ -131,3 +132,22 @@ def test_only_small_mapped_weights_are_packed(tmp_path, monkeypatch, limit, copi
     x, w = drawn((70, INNER), seed=1), jg.load(tmp_path / "weights")["w"]
     assert len({size for size in float32_sizes(lambda x: x @ w.T, x) if size > w.size}) == copies
     assert_close(jg.jit(lambda x: x @ w.T)(x), x.numpy().astype(float) @ w.numpy().T)
+
+
+@pytest.mark.cpu_only
+def test_functions_share_packed_weights_while_those_are_the_same():
+    def copies():
+        gc.collect()
+        return sum(memory.nbytes > w.size * 4 for memory in entry._prepared.values())
+
+    x, w, other = drawn((70, INNER)), drawn((OUTER, INNER), seed=1).realize(), drawn((OUTER, INNER), seed=2).realize()
+    before = copies()
+    plain, doubled = jg.jit(lambda x: x @ w.T), jg.jit(lambda x, y: (y @ w.T) * 2 + x)
+    another = jg.jit(lambda x: x @ other.T)
+    for turn in range(3):
+        wanted = x.numpy().astype(float) @ w.numpy().T
+        assert_close(plain(x), wanted)
+        assert_close(doubled(jg.zeros(()), x), 2 * wanted)
+        assert_close(another(x), x.numpy().astype(float) @ other.numpy().T)
+        assert copies() - before == 2
+        w.assign(w * 0.5 + turn / 100).realize()

@@ -9,6 +9,7 @@ from functools import partial
 from sys import getrefcount
 from threading import get_ident
 from typing import Any
+from weakref import WeakValueDictionary
 
 from jitgrad import engine
 from jitgrad.cpu.memory import Mapped
@@ -41,23 +42,29 @@ _STRIKES = 3  # early changes in a row, after which a tensor is no longer prepar
 MOST_COPIED_BYTES = 128 << 20
 """A prepared copy of a file's weights doubles their memory, and gains only a few percent on products of many rows."""
 
+_prepared: WeakValueDictionary[tuple[object, ...], Storage] = WeakValueDictionary()
+
 
 class Prepared:
     """The packed weights and other work done once on an entry's constants.
 
     It holds their buffers, so that a writer must copy them. The same buffer therefore always has the same contents.
+    Entries that do the same work on the same buffers, as one model's may at two shapes, share the result.
     """
 
-    __slots__ = ("calls", "current", "executable", "give_up", "storage", "strikes", "tensors")
+    __slots__ = ("calls", "current", "executable", "give_up", "ingredients", "recipe", "storage", "strikes", "tensors")
 
     def __init__(
         self,
+        compiled: engine.Compiled,
         executable: engine.Executable,
         tensors: list[Handle],
         give_up: Callable[[Handle], None],
         storage: type[Storage],
     ) -> None:
         self.executable, self.tensors, self.give_up, self.storage = executable, tensors, give_up, storage
+        routine, job = compiled.blueprint.routine, compiled.job
+        self.recipe, self.ingredients = (routine.recipe or object(), job.target, job.options), routine.ingredients()
         self.current: tuple[Any, ...] = (None,) * (len(tensors) + 1)
         """The buffer of each tensor, and then the prepared memory."""
         self.calls = _WORTHWHILE_CALLS
@@ -70,9 +77,13 @@ class Prepared:
             self.strikes.update(place for place, buffer in enumerate(buffers) if buffer is not self.current[place])
             for place in [place for place, count in self.strikes.items() if count >= _STRIKES]:
                 self.give_up(self.tensors[place])
-        memory = self.storage(dtypes.uint8, (self.executable.prepared_bytes,))
-        assert self.executable.prepare is not None
-        self.executable.prepare(*arguments, memory.address)
+        addresses = (arguments[number] for number in self.ingredients)
+        key = (self.recipe, *(each if type(each) is int else object() for each in addresses))
+        if (memory := _prepared.get(key)) is None:
+            memory = self.storage(dtypes.uint8, (self.executable.prepared_bytes,))
+            assert self.executable.prepare is not None
+            self.executable.prepare(*arguments, memory.address)
+            _prepared[key] = memory
         current = self.current = (*buffers, memory)
         self.calls = 0
         return current
@@ -170,7 +181,7 @@ class Draft:
             compiled, storage, sized = code.compiled, self.device.storage, self.guards.sized
             sizes |= code.sizes
             executable = compiled.bind(sizes | self.trace.sizes.extents.sizes)
-            last = [self._prepare(executable, arguments, give_up)] if executable.prepared_bytes else []
+            last = [self._prepare(compiled, executable, arguments, give_up)] if executable.prepared_bytes else []
             outputs = [" = ".join(variables) for variables in self.results.values()]
             for number, (node, variables) in enumerate(self.results.items()):
                 if number not in updated:
@@ -208,11 +219,17 @@ class Draft:
                 f"{key}, {counter} = {source.call(ctypes.c_uint64, key)}, {source.call(ctypes.c_uint64, counter)}"
             )
 
-    def _prepare(self, executable: engine.Executable, arguments: list[str], give_up: Callable[[Handle], None]) -> str:
+    def _prepare(
+        self,
+        compiled: engine.Compiled,
+        executable: engine.Executable,
+        arguments: list[str],
+        give_up: Callable[[Handle], None],
+    ) -> str:
         source = self.source
         terms = [self.params[number] for number in sorted(self.constants) if self.params[number] in self.views]
         tensors = [self.views[term].original for term in terms]
-        prepared = source.constant(Prepared(executable, tensors, give_up, self.device.storage))
+        prepared = source.constant(Prepared(compiled, executable, tensors, give_up, self.device.storage))
         buffers, current = [self.inputs[term] for term in terms], source.let(f"{prepared}.current")
         stale = [f"{current}[{place}] is not {buffer}" for place, buffer in enumerate(buffers)]
         refresh = f"{prepared}.refresh(({listed(buffers)}), {listed(arguments)})"
