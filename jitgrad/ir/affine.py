@@ -20,6 +20,8 @@ from jitgrad.ir.uop import UOp
 
 Product = tuple[UOp, ...]
 Terms = dict[Product, int]
+EXACT_LIMIT = 2**60
+"""Integers of less than this size can be kept as indices: a few of them add up without wrapping around."""
 TRUE, FALSE = UOp.const(dtypes.bool, True), UOp.const(dtypes.bool, False)
 _ZERO = UOp.const(dtypes.int64, 0)
 _CONST, _AFFINE, _IMOD, _RANGE = Ops.CONST, Ops.AFFINE, Ops.IMOD, Ops.RANGE  # quicker to read than members of an Enum
@@ -279,7 +281,8 @@ def lone_atom(index: Index) -> UOp | None:
 
 
 def _quotient(dividend: Index, divisor: Index) -> Index:
-    if (inner := lone_atom(dividend)) is not None and inner.op is Ops.IDIV:
+    inner = lone_atom(dividend)
+    if inner is not None and inner.op is Ops.IDIV and lower(index_of(inner.src[1]) * divisor) < EXACT_LIMIT:
         return index_of(inner.src[0]) // (index_of(inner.src[1]) * divisor)
     return index_of(UOp(Ops.IDIV, dtypes.int64, (node_of(dividend), node_of(divisor))))
 

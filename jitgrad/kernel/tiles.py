@@ -12,7 +12,7 @@ import numpy as np
 from jitgrad import ops
 from jitgrad.errors import TracingError
 from jitgrad.ir import DType, Ops, UOp, dtypes
-from jitgrad.ir.affine import TRUE, index_of, lower, maximum, minimum, node_of, nonnegative, upper, within
+from jitgrad.ir.affine import EXACT_LIMIT, TRUE, index_of, lower, maximum, minimum, node_of, nonnegative, upper, within
 from jitgrad.ir.opcodes import MATHS
 from jitgrad.ir.payloads import Index
 from jitgrad.kernel.recorder import recorder
@@ -27,8 +27,6 @@ Value: TypeAlias = "Tile | bool | int | float"
 
 MAX_ELEMENTS = 1 << 22
 """The most in one tile. More would overflow any core's own caches."""
-_EXACT = 2**60
-"""Up to here int64 arithmetic cannot wrap around, so it is kept as indices, which simplify."""
 _NEAR = 2**31
 """An index that may lie further outside its axis is clamped, so that its address cannot overflow."""
 
@@ -54,7 +52,7 @@ _ON_INDICES: dict[Callable[..., UOp], Callable[..., UOp | None]] = {
 
 
 def _is_exact(node: UOp) -> bool:
-    return bool(node.vmin > -_EXACT and node.vmax < _EXACT)
+    return bool(node.vmin > -EXACT_LIMIT and node.vmax < EXACT_LIMIT)
 
 
 def operand(name: str, value: Any) -> tuple[UOp | bool | int | float, Extents]:
@@ -89,7 +87,7 @@ def apply(function: Callable[..., UOp], *values: Any) -> Tile:
     node = function(*operands)
     if function in _ON_INDICES and common_dtype(name, operands) is dtypes.int64:
         sources = [each.cast(dtypes.int64) if isinstance(each, UOp) else int(each) for each in operands]
-        if all(abs(each) < _EXACT if isinstance(each, int) else _is_exact(each) for each in sources):
+        if all(abs(each) < EXACT_LIMIT if isinstance(each, int) else _is_exact(each) for each in sources):
             found = _ON_INDICES[function](*(each if isinstance(each, int) else index_of(each) for each in sources))
             node = found if found is not None and _is_exact(found) else node
     return Tile(node, common_shape(name, *shapes))
@@ -227,7 +225,7 @@ def integer(name: str, what: str, value: Any, low: int, high: int) -> Tile:
     tile = as_tile(name, value)
     if not tile.dtype.is_integer:
         raise TypeError(f"{name}: {what} must be of integers, not {tile.dtype}")
-    node = (tile._node.minimum(_EXACT) if tile.dtype is dtypes.uint64 else tile._node).cast(dtypes.int64)
+    node = (tile._node.minimum(EXACT_LIMIT) if tile.dtype is dtypes.uint64 else tile._node).cast(dtypes.int64)
     index = index_of(node) if tile._node.op is not Ops.CONST else int(tile._node.arg)
     if lower(index) < low - _NEAR or upper(index) > high + _NEAR:
         index = minimum(maximum(index, low), high)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.affine import (
+    EXACT_LIMIT,
     FALSE,
     TRUE,
     all_of,
@@ -134,7 +135,7 @@ def exact_index(value: UOp) -> Index | None:
     """The index that an integer expression equals, if it is made of ranges and sizes."""
     if value.op is Ops.CAST and value.src[0].dtype is dtypes.int64 and value.bounds == value.src[0].bounds:
         value = value.src[0]
-    if value.dtype.is_integer and value.op in _INDEX_OPS and max(-value.vmin, value.vmax) < 2**60:
+    if value.dtype.is_integer and value.op in _INDEX_OPS and max(-value.vmin, value.vmax) < EXACT_LIMIT:
         return index_of(value)
     return None
 
@@ -175,7 +176,7 @@ _INDEX_RULES: dict[Ops, Callable[..., Index | UOp | None]] = {
     Ops.MUL: lambda a, b: a * b,
     Ops.FLOORDIV: lambda a, b: divide(a, b)[0],
     Ops.MOD: lambda a, b: divide(a, b)[1],
-    Ops.SHR: lambda a, b: divide(a, 1 << b)[0] if isinstance(b, int) else None,
+    Ops.SHR: lambda a, b: divide(a, 1 << b)[0] if isinstance(b, int) and 1 << b < EXACT_LIMIT else None,
     Ops.AND: lambda a, b: divide(a, b + 1)[1] if isinstance(b, int) and b > 0 and b & (b + 1) == 0 else None,
     Ops.LE: lambda a, b: nonnegative(b - a),
     Ops.LT: lambda a, b: nonnegative(b - a - 1),
