@@ -103,6 +103,7 @@ def main():
         x = (pixels.astype(jg.float32) / 255 - mean) / deviation
         return F.softmax(model(x.permute_dims((2, 0, 1))[None])[0]).topk(min(5, config["num_classes"]))
 
+    sys.stdout.reconfigure(errors="replace")
     for path, pixels in zip(args.photos, photos, strict=True):
         print(path)
         for chance, number in zip(*(part.tolist() for part in likeliest(pixels)), strict=True):

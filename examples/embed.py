@@ -86,6 +86,7 @@ def main():
     except (OSError, ValueError, LookupError, DeviceError) as error:
         parser.error(str(error))
 
+    sys.stdout.reconfigure(errors="replace")
     known, wanted = (jg.asarray(encode(each), device=args.device) for each in (sentences, args.queries))
     best = (wanted @ known.T).topk(min(args.top, len(sentences)))
     for query, scores, places in zip(args.queries, *(part.tolist() for part in best), strict=True):

@@ -5,6 +5,7 @@ Started with `mpiexec -n RANKS`, the ranks share out each batch.
 
 import argparse
 import math
+import sys
 import time
 from pathlib import Path
 
@@ -108,6 +109,7 @@ def parse_arguments():
 def main():
     parser, args = parse_arguments()
     jg.manual_seed(args.seed)
+    sys.stdout.reconfigure(errors="replace")
     try:
         if args.batch % dist.world_size():
             raise ValueError(f"--batch {args.batch} does not divide among {dist.world_size()} ranks")
