@@ -53,6 +53,7 @@ class Repeat:
     operands: tuple[UOp, ...]
     condition: Routine
     body: Routine
+    turns: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,7 +153,8 @@ def _routine(plan: planned.Plan, calls: Mapping[planned.Kernel, Call]) -> Routin
         if isinstance(step, planned.HostCall):
             return HostCall((step.source, step.result), step.transfer, step.finishes)
         if isinstance(step, planned.Repeat):
-            return Repeat(step.operands, _routine(step.condition, calls), _routine(step.body, calls))
+            turns = step.turns if isinstance(step.turns, int) else None
+            return Repeat(step.operands, _routine(step.condition, calls), _routine(step.body, calls), turns)
         if isinstance(step, planned.Group):
             members = tuple(map(calls.__getitem__, step.kernels))
             return Group(planned.by_number(step.reads | step.writes), members, step.blocks, step.turns)

@@ -166,7 +166,7 @@ class Linker:
     def _repeat(self, loop: Repeat, operands: list[Operand], flag: Operand, base: int) -> None:
         start = len(self._steps)
         self._add(loop.condition.steps, arguments_at(loop.condition, [*operands, flag]), base)
-        test, leave = len(self._steps), Jump(0, flag)
+        test, leave = len(self._steps), Jump(0, flag, loop.turns)
         self._steps.append(leave)
         self._add(loop.body.steps, arguments_at(loop.body, operands), base)
         self._steps.append(Jump(start))

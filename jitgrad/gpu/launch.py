@@ -52,19 +52,22 @@ def load_program(program: Program) -> Callable[..., None]:
 
 @on_card
 def _run_of(card: Driver, steps: Sequence[Step], arguments: int, flag: Operand | None = None) -> Run:
-    return Run(card, _launches(card, steps, arguments, flag, repeats=False))
+    return Run(card, _launches(card, steps, arguments, flag, passes=0))
 
 
 @on_card
-def _loop_of(card: Driver, steps: Sequence[Step], arguments: int, flag: Operand | None) -> Loop:
-    return Loop(card, _launches(card, steps, arguments, flag, repeats=True))
+def _loop_of(card: Driver, steps: Sequence[Step], arguments: int, leave: Jump) -> Loop:
+    """`steps` are the body, the jump back, and the condition."""
+    (back,) = (number for number, step in enumerate(steps) if isinstance(step, Jump))
+    test = partial(_launches, card, steps[back:], arguments, leave.unless)
+    return Loop(card, _launches(card, steps[:back], arguments, None, passes=1), test, leave.turns)
 
 
 def _launches(
-    card: Driver, steps: Sequence[Step], arguments: int, flag: Operand | None, repeats: bool
+    card: Driver, steps: Sequence[Step], arguments: int, flag: Operand | None, passes: int
 ) -> list[Parameters]:
-    """With a `flag` they end in a loop's test. If they are its pass, which `repeats`, the guard is already in use."""
-    launches, guard = [], _GUARD if repeats else _NO_GUARD
+    """With a `flag` they end in a loop's test, after so many `passes`. Within a loop the guard is already in use."""
+    launches, guard = [], _GUARD if passes else _NO_GUARD
     for step in steps:
         if isinstance(step, Require):
             launches.append(Parameters(card, launch_check(step, _GUARD), guard, arguments))
@@ -72,7 +75,7 @@ def _launches(
         elif isinstance(step, Launch) and step.tasks:
             launches.append(Parameters(card, step, guard, arguments))
     if flag:
-        launches.append(Parameters(card, launch_turn(card, flag, _GUARD, repeats), guard, arguments))
+        launches.append(Parameters(card, launch_turn(card, flag, _GUARD, passes), guard, arguments))
     return launches
 
 
@@ -163,8 +166,9 @@ class _Stopping:
         stops = [(n, step) for n, step in enumerate(steps) if _needs_host(step)]
         starts = {0, *(n + 1 for n, _ in stops), *(step.to for _, step in stops if isinstance(step, Jump))}
         paths = {start: _path(steps, start) for start in starts}
-        flags = {n: step.unless for n, step in stops if isinstance(step, Jump) and paths[n + 1][1] == n}
-        self.loops = {n: _loop_of(paths.pop(n + 1)[0], program.arguments, flag) for n, flag in flags.items()}
+        exits = {n: step for n, step in stops if isinstance(step, Jump) and paths[n + 1][1] == n}
+        flags = {n: leave.unless for n, leave in exits.items()}
+        self.loops = {n: _loop_of(paths.pop(n + 1)[0], program.arguments, leave) for n, leave in exits.items()}
         self.runs = {n: (_run_of(path, program.arguments, flags.get(end)), end) for n, (path, end) in paths.items()}
         """By the number of its first step: each run, and the number of the step that ends it."""
 

@@ -2,12 +2,13 @@
 
 A pass ends with a kernel of one thread that reads the loop's condition. When that fails it sets the call's guard, so
 the passes that were queued beyond the last one return at once. The host queues as many as it expects, and then looks.
+Where the passes are counted it queues none too many, so several of them share one test.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -27,10 +28,10 @@ KERNELS_PER_GRAPH = 32
 MOST_SECONDS = 0.05
 """Of work queued at once, since Ctrl-C must wait for it."""
 MOST_PASSES = 256
-"""Queued at once. Those past a loop's end cost about a microsecond a kernel."""
+"""Queued at once, unless they are counted. Those past a loop's end cost about a microsecond a kernel."""
 
 _TEXT = """
-define ptx_kernel void @turn(ptr addrspace(1) %earlier, ptr addrspace(1) %flag, ptr addrspace(1) %guard, i64 %again) {{
+define ptx_kernel void @turn(ptr addrspace(1) %earlier, ptr addrspace(1) %flag, ptr addrspace(1) %guard, i64 %passes) {{
   {wait}
   %unguarded = icmp eq ptr addrspace(1) %earlier, null
   br i1 %unguarded, label %test, label %later
@@ -45,9 +46,10 @@ test:
   store i64 %word, ptr addrspace(1) %guard, align 8
   %tally = getelementptr i64, ptr addrspace(1) %guard, i64 1
   %old = load i64, ptr addrspace(1) %tally, align 8
-  %more = add i64 %old, 1
-  %passes = mul i64 %more, %again
-  store i64 %passes, ptr addrspace(1) %tally, align 8
+  %more = add i64 %old, %passes
+  %first = icmp eq i64 %passes, 0
+  %new = select i1 %first, i64 0, i64 %more
+  store i64 %new, ptr addrspace(1) %tally, align 8
   br label %done
 done:
   ret void
@@ -65,18 +67,22 @@ def _kernel(card: Driver) -> Any:
     return builtin_kernel(turn_text(card.target), "turn")
 
 
-def launch_turn(card: Driver, flag: Operand, guard: Operand, again: bool) -> Launch:
-    """The test before a loop's first pass, or `again` after each."""
-    return Launch(_kernel(card), (flag, guard, Operand("literal", int(again))), 1)
+def launch_turn(card: Driver, flag: Operand, guard: Operand, passes: int) -> Launch:
+    """The test after so many more passes of a loop; with none, the one before its first."""
+    return Launch(_kernel(card), (flag, guard, Operand("literal", passes)), 1)
 
 
 class Loop:
-    """`launches` are one pass, all of it guarded. A call is expected to make as many passes as the last one did."""
+    """A pass is `body` and then `test(1)`, all guarded. Without `turns`, a call expects as many as the last made."""
 
-    def __init__(self, card: Driver, launches: Sequence[Parameters]) -> None:
-        self.joined = max(KERNELS_PER_GRAPH // len(launches), 1)
-        self.one, self.several = Run(card, launches), Run(card, [*launches] * self.joined)
-        self.expected, self.most = 0, 1
+    def __init__(
+        self, card: Driver, body: list[Parameters], test: Callable[[int], list[Parameters]], turns: int | None
+    ) -> None:
+        whole = body + test(1)
+        self.joined = max(KERNELS_PER_GRAPH // len(body if turns else whole), 1)
+        several = body * self.joined + test(self.joined) if turns else whole * self.joined
+        self.one, self.several = Run(card, whole), Run(card, several)
+        self.turns, self.expected, self.most = turns, turns or 0, 1
 
     def finish(self, bases: Bases, guard: int) -> None:
         """Return when the loop has ended. Its first test has been queued."""
@@ -88,9 +94,10 @@ class Loop:
             download(state, guard)
             ended, done = state.tolist()
             if done > before:
-                self.most = min(int(MOST_SECONDS * (done - before) / (time.perf_counter() - start)) + 1, MOST_PASSES)
-            passes = min(max(self.expected - done, done // 4 + 1), self.most)
-        self.expected = done
+                in_time = int(MOST_SECONDS * (done - before) / (time.perf_counter() - start)) + 1
+                self.most = min(in_time, self.turns or MOST_PASSES)
+            passes = min(self.turns - done if self.turns else max(self.expected - done, done // 4 + 1), self.most)
+        self.expected = self.turns or done
 
 
 @on_card

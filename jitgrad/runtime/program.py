@@ -61,6 +61,8 @@ class Jump:
 
     to: int
     unless: Operand | None = None
+    turns: int | None = None
+    """If it leaves a loop: how often the byte is true before that, where it is known."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +114,6 @@ class Program:
                     return HostCall(step.function, tuple(map(word, step.operands)))
                 case Require():
                     return Require(word(step.flag), step.message)
-            return Jump(step.to, step.unless and word(step.unless))
+            return Jump(step.to, step.unless and word(step.unless), step.turns)
 
         return replace(self, steps=tuple(map(bound, self.steps)), values=()) if self.values else self

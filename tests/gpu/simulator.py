@@ -126,10 +126,10 @@ def _require(earlier, flag, guard, report, number):
             ctypes.c_int64.from_address(report).value = number
 
 
-def _turn(earlier, flag, guard, again):
+def _turn(earlier, flag, guard, passes):
     if not _is_set(earlier):
         state = (ctypes.c_int64 * 2).from_address(_host(guard))
-        state[:] = not ctypes.c_bool.from_address(_host(flag)).value, (state[1] + 1) * again
+        state[:] = not ctypes.c_bool.from_address(_host(flag)).value, passes and state[1] + passes
 
 
 def _lap(guard, last, tally):

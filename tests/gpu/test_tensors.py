@@ -271,6 +271,33 @@ def test_a_loop_as_long_as_the_last_waits_once(monkeypatch):
     assert simulator.counts["wait"] == before + 1
 
 
+@pytest.mark.parametrize("length", [1, 37, 600])
+@pytest.mark.parametrize("seconds", [0, 1e-3, 1e6])
+def test_passes_that_share_a_test_are_all_made_and_no_more(monkeypatch, length, seconds):
+    monkeypatch.setattr(loops, "MOST_SECONDS", seconds)
+    table, places = np.arange(300, dtype=np.float32), np.arange(length * 300).reshape(length, 300) % 7
+
+    @jg.jit
+    def function(table, places):
+        return jg.scan(lambda total, at: (total + table[at] + total[:1].sign(), total.max()), table + 1, places)[0]
+
+    wanted = table + 1 + places.sum(0) + length
+    for _ in range(3):
+        assert_on("cuda", function(cuda(table), cuda(places)), wanted)
+        with pytest.raises(IndexError):
+            function(cuda(table), cuda(places + 300 * (np.arange(length) == length // 2)[:, None])).numpy()
+
+
+@simulated
+def test_a_counted_loop_is_seldom_tested(monkeypatch):
+    tests = []
+    monkeypatch.setattr(simulator, "_turn", lambda *words, turn=simulator._turn: tests.append(turn(*words)))
+    monkeypatch.setattr(loops, "MOST_SECONDS", 1e6)
+    function = jg.jit(lambda x: jg.scan(lambda total, row: (total.max() * row, None), x[0], x)[0])
+    function(cuda(values(400, 300))).numpy()
+    assert 0 < len(tests) < 100
+
+
 def test_nested_loops_that_index():
     table = cuda(np.arange(6))
 
