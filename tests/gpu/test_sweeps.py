@@ -13,7 +13,7 @@ from jitgrad.engine.pipeline import build_tiles
 from jitgrad.errors import ScheduleError
 from jitgrad.gpu.targets import TARGETS
 from jitgrad.ir import Ops, UOp, dtypes
-from jitgrad.ir.affine import size
+from jitgrad.ir.affine import TRUE, size
 from jitgrad.ir.payloads import Function
 from jitgrad.llvm.emitter import emit_kernel
 from jitgrad.ops import random
@@ -211,6 +211,25 @@ def test_a_scatter_adds_any_floats_closely(dtype, places):
     (found,) = run(job_for(function, SMALL), [index, values])
     wanted = values.reshape(-1, 3).sum(1, np.longdouble).astype(dtype)
     np.testing.assert_allclose(found[: len(rows)], wanted, rtol=limits.eps / 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8"])
+@pytest.mark.parametrize("row", [(2,), (8,), (3, 5)])
+def test_rows_are_added_whether_or_not_they_have_rivals(dtype, row):
+    numbers = np.random.default_rng(0)
+    index, values = numbers.integers(-40, 40, 60) * 5, numbers.uniform(0, 200, (60, *row)).astype(dtype)
+    index[-1] = index[0]
+    if dtype != "uint8":
+        values[::3, 0], values[1::9, 1] = np.inf, np.nan
+
+    def build(base, index, values):
+        index = ops.broadcast_to(ops.reshape(index, (60, *(1 for _ in row))), values.shape)
+        return ops.scatter_add(base, index, values, axis=0)
+
+    arrays = numbers.uniform(0, 200, (200, *row)).astype(dtype), index, values
+    check(build, *arrays)
+    stores = (each for kernel in kernels_of(trace(build, *arrays)) for each in kernel.body.src)
+    assert all(each.mask is not TRUE for each in stores if each.arg.atomic is Ops.ADD)
 
 
 def test_a_histogram_and_an_embeddings_gradient_take_many_threads():

@@ -7,11 +7,12 @@ added as integers, in units of the largest that goes to each place.
 from __future__ import annotations
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from jitgrad.ir import DType, Ops, UOp, dtypes
-from jitgrad.ir.affine import all_of, index_of, node_of, substitute, upper
+from jitgrad.ir.affine import TRUE, all_of, coefficient_of, index_of, node_of, substitute, upper
 from jitgrad.ir.payloads import Index, Write
 from jitgrad.ir.target import Target
 from jitgrad.ir.uop import sink
@@ -19,7 +20,9 @@ from jitgrad.schedule.plan import Kernel, Plan
 from jitgrad.schedule.ranges import (
     dense_offset,
     estimate,
+    extent_of,
     fold,
+    guard_loads,
     load,
     new_range,
     point_count,
@@ -28,6 +31,7 @@ from jitgrad.schedule.ranges import (
     store_zeros,
     stride_of,
 )
+from jitgrad.schedule.reshaping import unused_numbers
 
 MAX_IN_TURN = 16
 """So few updates in order, each a round trip to memory, are done sooner than the kernels here are launched."""
@@ -59,6 +63,17 @@ def scatter_atomically(kernel: Kernel, plan: Plan, target: Target) -> Iterator[K
 Stores = list[UOp]
 
 
+class _Election(NamedTuple):
+    """The kernels that elect the last update to each place, and what each update can then tell."""
+
+    kernels: list[Stores]
+    slot: Index
+    """Its winner's."""
+    is_last: UOp
+    has_rivals: UOp
+    """False only if no other update goes to its place."""
+
+
 @dataclass(frozen=True)
 class _Scatter:
     """Each method yields the stores of one kernel after another."""
@@ -81,10 +96,10 @@ class _Scatter:
     def _write(self, memory: UOp, index: Index, value: UOp, how: Write, *masks: UOp) -> UOp:
         return store(memory, index, value, self.axes, all_of((self.mask, *masks)), how)
 
-    def _elect(self) -> tuple[list[Stores], Index, UOp]:
-        """The kernels that elect the last update to each place, an update's winner, and whether that is itself.
+    def _elect(self, finds_rivals: bool) -> _Election:
+        """Updates that move whole rows, as those of an embedding do, choose once for the row.
 
-        Updates that move whole rows, as those of an embedding do, choose once for the row.
+        A row has room to elect its first update too, by counting from the end. If the two differ, they have rivals.
         """
         written = self._write(self.memory, index_of(self.index), self.value, Write())
         across = [axis for axis in self.apart if stride_of(written, axis) and axis not in self.mask.ranges]
@@ -92,15 +107,21 @@ class _Scatter:
         dtype = dtypes.int32 if upper(self.updates) < 2**31 else dtypes.int64
         winners, position = self.plan.new_buffer(dtype, self.memory.arg.size), node_of(dense_offset(axes)).cast(dtype)
         index = substitute(index_of(self.index), dict.fromkeys(across, 0))
+        last, place, vote, has_rivals = load(winners, index, self.mask), index, position, TRUE
+        if finds_rivals and across and isinstance(extent := extent_of(across[-1]), int) and extent > 1:
+            end, side = node_of(point_count(axes) - 1).cast(dtype), new_range(next(unused_numbers(written)), 2)
+            step = coefficient_of(index_of(self.index), across[-1])
+            has_rivals = last.ne(end - load(winners, index + step, self.mask))
+            place, vote, axes = index + index_of(side) * step, (side < 1).where(position, end - position), [*axes, side]
         kernels = [
-            [store(winners, index, UOp.const(dtype, 0), axes, self.mask)],
-            [store(winners, index, position, axes, self.mask, Write(atomic=Ops.MAX))],
+            [store(winners, place, UOp.const(dtype, 0), axes, self.mask)],
+            [store(winners, place, vote, axes, self.mask, Write(atomic=Ops.MAX))],
         ]
-        last, width = load(winners, index, self.mask), point_count(across)
-        return kernels, index_of(last.cast(dtypes.int64)) * width + dense_offset(across), last.eq(position)
+        slot = index_of(last.cast(dtypes.int64)) * point_count(across) + dense_offset(across)
+        return _Election(kernels, slot, last.eq(position), has_rivals)
 
     def overwrite(self) -> Iterator[Stores]:
-        kernels, _, is_last = self._elect()
+        kernels, _, is_last, _ = self._elect(finds_rivals=False)
         yield from kernels
         yield [self._write(self.memory, index_of(self.index), self.value, Write(), is_last)]
 
@@ -121,30 +142,45 @@ class _Scatter:
             total = fold(Ops.ADD, sums, [copy] * (copies > 1))
             yield [store(self.memory, index_of(place), total, [place], how=Write(accumulate=True))]
         else:
-            kernels, slot, is_last = self._elect()
-            yield from kernels
-            total = yield from self._sum_in_slots(self.updates, slot, slot)
-            yield [self._write(self.memory, index, total, Write(accumulate=True), is_last)]
+            yield from self._add_sparsely()
 
-    def _sum_in_slots(self, slots: Index, slot: Index, read: Index) -> Generator[Stores, None, UOp]:
+    def _add_sparsely(self) -> Iterator[Stores]:
+        """Rivals gather in their winner's slot. An update that has its place to itself touches no slot."""
+        kernels, slot, is_last, has_rivals = self._elect(finds_rivals=True)
+        yield from kernels
+        value = guard_loads(self.value, self.axes[-1], has_rivals)
+        rivals = replace(self, value=value, mask=all_of((self.mask, has_rivals)))
+
+        def clear(slots: UOp) -> UOp:
+            if has_rivals is TRUE:
+                return store_zeros(slots)
+            return rivals._write(slots, slot, UOp.const(slots.dtype, 0), Write(), is_last)
+
+        total = yield from rivals._sum_in_slots(self.updates, slot, slot, clear, rivals.mask)
+        total = total if has_rivals is TRUE else has_rivals.where(total, self.value)
+        yield [self._write(self.memory, index_of(self.index), total, Write(accumulate=True), is_last)]
+
+    def _sum_in_slots(
+        self, slots: Index, slot: Index, read: Index, clear: Callable[[UOp], UOp] = store_zeros, is_read: UOp = TRUE
+    ) -> Generator[Stores, None, UOp]:
         """Add each update into its `slot`, and return the sum in the slot at `read`."""
         dtype, add = self.memory.dtype, Write(atomic=Ops.ADD)
         if not dtype.is_float:
             sums = self.plan.new_buffer(dtype if dtype.bits >= 32 else dtypes.int32, slots)
-            yield [store_zeros(sums)]
+            yield [clear(sums)]
             yield [self._write(sums, slot, self.value.cast(sums.dtype), add)]
-            return load(sums, read).cast(dtype)
+            return load(sums, read, is_read).cast(dtype)
         digits = _Digits(dtype, self.collisions)
         exponents = self.plan.new_buffer(dtypes.int32, slots)
         columns = [self.plan.new_buffer(dtypes.int64, slots) for _ in range(digits.count)]
         finite = abs(self.value) < math.inf
-        yield [*map(store_zeros, (exponents, *columns))]
+        yield [*map(clear, (exponents, *columns))]
         yield [self._write(exponents, slot, digits.exponent(self.value), Write(atomic=Ops.MAX), finite)]
         parts = zip(columns, digits.split(self.value, load(exponents, slot, self.mask)), strict=True)
         stores = [self._write(column, slot, part, add, finite, part.ne(0)) for column, part in parts]
         # Infinities and NaN give the same sum in any order, whatever else is in it.
         yield [*stores, self._write(self.memory, index_of(self.index), self.value, add, ~finite)]
-        return digits.join([load(column, read) for column in columns], load(exponents, read))
+        return digits.join([load(column, read, is_read) for column in columns], load(exponents, read, is_read))
 
 
 @dataclass(frozen=True)
