@@ -239,6 +239,12 @@ def test_a_histogram_and_an_embeddings_gradient_take_many_threads():
             assert not any(store.arg.ordered for store in kernel.body.src)
 
 
+@pytest.mark.parametrize(("length", "held"), [(1000, []), (100_000, [3])])
+def test_a_thread_takes_a_whole_stack_only_if_every_multiprocessor_keeps_a_warp(length, held):
+    (kernel,) = kernels_of(function_of(lambda x: ops.stack([x + 1, x * x, ops.exp(x)]), (length,)))
+    assert [loop.count for loop in kernel.schedule.loops if loop.kind is Kind.UPCAST] == held
+
+
 def test_many_reductions_share_their_shared_memory():
     def build(x):
         return sum(ops.max(x * n, axis=0) for n in range(2, 12))

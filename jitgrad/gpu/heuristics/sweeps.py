@@ -191,7 +191,9 @@ class SweepPlanner:
         }
         for axis in reversed(self.free):
             extent, shares = extent_of(axis), any(axis not in node.ranges for node in folds)
-            is_point = ([axis] == self._rows[:1] and points([axis]) <= MAX_POINT) or frozenset([axis]) in stacked
+            leaves_warps = self._blocks >= points([axis]) * self.target.cores * self.target.warp_size
+            is_stack = frozenset([axis]) in stacked and leaves_warps
+            is_point = is_stack or ([axis] == self._rows[:1] and points([axis]) <= MAX_POINT)
             wanted = axis not in self.axes.scanned and (axis not in self.axes.rows or shares or is_point)
             fits = isinstance(extent, int) and 0 < extent * math.prod(self.held.values()) <= MAX_UNROLLED
             if wanted and fits and (is_tiny(axis) or axis in nested):
