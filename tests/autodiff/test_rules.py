@@ -172,7 +172,7 @@ def test_operations(name):
 
 def test_every_operation_that_can_carry_a_gradient_has_a_rule():
     sourceless = {Ops.CONST, Ops.BUFFER, Ops.PARAM, Ops.SIZE, Ops.IOTA}
-    on_bits = {Ops.NOT, Ops.AND, Ops.OR, Ops.XOR, Ops.SHL, Ops.SHR, *COMPARISONS}
+    on_bits = {Ops.NOT, Ops.AND, Ops.OR, Ops.XOR, Ops.SHL, Ops.SHR, Ops.PAIR_DOT, *COMPARISONS}
     ruled = {op for rule in gradient_rules.rules for op in rule.pattern.op}
     opaque = {Ops.COLLECTIVE, Ops.KERNEL}
     assert GRAPH_OPS - sourceless - on_bits - ruled == {Ops.DETACH, Ops.WHILE, Ops.RESULT, Ops.SINK, *opaque}

@@ -271,7 +271,7 @@ def install(monkeypatch):
     """Put the simulator in the card's place."""
     cpu = devices.CPU
     target = replace(cpu.target(), device="cuda")
-    changes = {"propose_schedule": cpu.propose_schedule, "compile": cpu.compile, "runs": cpu.runs, "moves": None}
+    changes = {"propose_schedule": cpu.propose_schedule, "compile": cpu.compile, "runs": cpu.runs, "moves": cpu.moves}
     monkeypatch.setitem(
         devices.DEVICES, "cuda", replace(devices.device_named("cuda"), target=lambda: target, **changes)
     )
