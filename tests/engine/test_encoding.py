@@ -49,7 +49,7 @@ def test_different_things_have_different_texts():
 def test_another_process_gives_the_same_text(monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "7")
     run_script(f"""
-        from tests.engine.test_plain import encode, sample_job
+        from tests.engine.test_encoding import encode, sample_job
         assert encode(sample_job("columns", "rows")) == {encode(sample_job("rows", "columns"))!r}
     """)
 
