@@ -121,6 +121,15 @@ def test_python_that_needs_a_size_gets_it():
         assert [g(jg.ones(n)).sum().item() for n in (2, 3)] == [4, 6]
 
 
+def test_a_loop_whose_state_keeps_its_shape_at_most_sizes_gets_the_size():
+    def step(x, _):
+        return jg.concat([x[:1], x[2:] + x[:-2], x[-1:]]), None
+
+    f = jg.jit(lambda x: jg.scan(step, x, length=2)[0], dynamic_axes={0: 0})
+    with pytest.warns(RuntimeWarning, match="needs the sizes of its dynamic axes"):
+        assert f(jg.ones(4)).tolist() == [1, 3, 3, 1]
+
+
 def test_control_flow_over_a_dynamic_axis():
     def f(xs):
         doubled = jg.vmap(lambda x: jg.cond(x > 0, lambda: x * 2, lambda: x * xs.shape[0]))(xs)

@@ -102,7 +102,7 @@ class _Cache:
         sizes = self.sizes(args, kwargs)
         try:
             return self.trace_with(args, kwargs, sizes)
-        except (ValueError, IndexError) as error:
+        except (ValueError, IndexError, TypeError) as error:
             if not sizes.arguments:
                 raise
             reason = str(error)
