@@ -11,11 +11,18 @@ from jitgrad.schedule.analysis.axes import Axes
 from jitgrad.schedule.loops import Place
 from tests.engine.running import TARGETS, assert_close, job_for, randn, run_native, trace
 from tests.fuzz.compare import WAYS, check, program_of
+from tests.fuzz.large import check_large
 
 
 @pytest.mark.parametrize("seed", range(120))
 def test_random_programs(seed, pytestconfig):
     check(program_of(seed), [way for way in WAYS if way != "schedules" or pytestconfig.getoption("device") == "cpu"])
+
+
+@pytest.mark.filterwarnings("ignore:.*needs the sizes of its dynamic axes")
+@pytest.mark.parametrize("seed", range(15))
+def test_large_programs(seed):
+    check_large(seed)
 
 
 def test_a_wrong_answer_is_reported_with_its_program(monkeypatch):
