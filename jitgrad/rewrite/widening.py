@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from jitgrad.ir import Ops, UOp, dtypes
 from jitgrad.ir.opcodes import MOVEMENT
-from jitgrad.ir.payloads import Function, WhileLoop
+from jitgrad.ir.payloads import Function
 from jitgrad.ir.uop import sink
 from jitgrad.rewrite.matcher import PatternMatcher
 from jitgrad.rewrite.pattern import UPat
@@ -28,7 +30,8 @@ def widen_inside_loop(loop: UOp) -> UOp | None:
         widened = {old: new.cast(old.dtype) for old, new in zip(function.params, params, strict=True)}
         return Function(params, sink(function.results).substitute(widened).src)
 
-    return loop.replace(src=sources, arg=WhileLoop(narrowed(loop.arg.condition), narrowed(loop.arg.body)))
+    condition, body = narrowed(loop.arg.condition), narrowed(loop.arg.body)
+    return loop.replace(src=sources, arg=replace(loop.arg, condition=condition, body=body))
 
 
 widen_late = PatternMatcher(

@@ -60,6 +60,12 @@ def test_a_weight_is_packed_before_the_loop_or_before_the_call(constants):
     assert len(packing) == 1 and bool(plan.preparation) == bool(constants)
 
 
+def test_a_loop_that_widens_its_weight_is_still_counted():
+    h, xs, w = recurrent_arrays(16)
+    (loop,) = loops(planned(lambda h, xs, w: recurrent(h, xs, w.cast(h.dtype)), h, xs, w.astype(np.float16)))
+    assert loop.turns == len(xs)
+
+
 def test_invariants_leave_nested_loops():
     def outer(h, xs, w):
         return scan(lambda h, x, w: cell(h, x, ops.softmax(w, -1))[:1], [h], xs, w)
