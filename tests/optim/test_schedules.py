@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import jitgrad as jg
 from jitgrad import Tensor, nn, optim
+from jitgrad.engine import statistics
 from jitgrad.optim import lr_scheduler as schedules
 
 METRICS = [3, 2, 2, 2, 2, 2, 2, 1]
@@ -89,6 +90,26 @@ def test_a_schedule_may_advance_inside_the_jitted_step(capsys):
     for _ in range(20):
         step()
     assert optimizer.param_groups[0]["lr"] == pytest.approx(0.5) and capsys.readouterr().out.count("traced") <= 4
+
+
+def test_a_step_that_can_reach_its_scheduler_keeps_one_program():
+    """A second program could round differently, and a resumed run would then not repeat an unbroken one."""
+    weight = nn.Parameter([1.0, 2.0])
+    parts = {"optimizer": optim.Adam([weight])}
+    parts["schedule"] = schedules.OneCycleLR(parts["optimizer"], 0.1, total_steps=9)
+
+    @jg.jit
+    def step():
+        (weight * weight).sum().backward()
+        parts["optimizer"].step()
+        parts["optimizer"].zero_grad()
+
+    counts = set()
+    for _ in range(4):
+        step()
+        parts["schedule"].step()
+        counts.add(statistics.functions_compiled + statistics.functions_loaded)
+    assert len(counts) == 1
 
 
 def test_one_cycle_moves_the_momentum_too(capsys):

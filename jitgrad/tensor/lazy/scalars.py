@@ -250,6 +250,8 @@ def runtime_scalar(container: Any, key: Any) -> Any:
     """
     item, ledger = container[key], _active_ledger()
     several = isinstance(item, (tuple, list))
+    if ledger is not None and several and RuntimeScalar in map(type, item):  # only some were seen to change
+        return tuple(ledger.derive(operator.pos, each) if is_number(each) else each for each in item)
     if not all(map(is_number, item if several else [item])):
         return item
     if ledger is None:
