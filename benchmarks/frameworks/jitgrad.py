@@ -18,20 +18,19 @@ from benchmarks.frameworks import (
 from jitgrad import Tensor, nn, optim
 
 
+class _BlankLSTM(nn.LSTM):
+    def reset_parameters(self):
+        """Drawing weights would compile a kernel, and so take LLVM's start out of every row's cold figures."""
+
+
 def _lstm(x, *weights):
-    layer = _layer(weights[0].shape[1], weights[1].shape[1])
+    layer = copy.copy(_LSTM)
+    layer.input_size, layer.hidden_size = weights[0].shape[1], weights[1].shape[1]
     layer.weight_ih_l0, layer.weight_hh_l0, layer.bias_ih_l0, layer.bias_hh_l0 = weights
     return layer(x)[0]
 
 
-def _layer(inputs, hidden):
-    """An LSTM that has not drawn weights of its own."""
-    layer = copy.copy(_LSTM)
-    layer.input_size, layer.hidden_size = inputs, hidden
-    return layer
-
-
-_LSTM = nn.LSTM(1, 1)
+_LSTM = _BlankLSTM(1, 1)
 _BY_AXIS = {
     "amin": lambda x, axis: x.min(axis=axis),
     "concat": lambda arrays, axis: jg.concat(arrays, axis=axis),

@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -47,3 +52,12 @@ def test_selecting_rows_and_groups():
     assert select(["models", "softmax", "encoder"]) == ["softmax", "resnet18", "encoder"]
     with pytest.raises(ValueError, match="no workload or group is called 'sofmax'"):
         select(["sofmax"])
+
+
+def test_importing_the_adapter_compiles_nothing():
+    """The first call's time and the peak memory are counted from after that import."""
+    check = "import benchmarks.frameworks.jitgrad, jitgrad.engine as e; print(e.statistics.functions_compiled)"
+    environment = os.environ | {"JITGRAD_CACHE_DIR": "off"}
+    assert (
+        subprocess.check_output([sys.executable, "-c", check], cwd=Path(__file__).parents[2], env=environment) == b"0\n"
+    )
