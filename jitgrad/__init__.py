@@ -2,37 +2,45 @@
 # ruff: noqa: F403
 
 import contextlib as _contextlib
+import gc as _gc
 import importlib as _importlib
 import math as _math
 import typing as _typing
 
-from jitgrad import hints as _hints
-from jitgrad import nn as nn
-from jitgrad import optim as optim
-from jitgrad import random as random
-from jitgrad.errors import TracingError as TracingError
-from jitgrad.files import *
-from jitgrad.ir import DType as DType
-from jitgrad.ir import dtypes as dtypes
-from jitgrad.settings import options as options
-from jitgrad.tensor import Tensor as Tensor
-from jitgrad.tensor import checkpoint as checkpoint
-from jitgrad.tensor import cond as cond
-from jitgrad.tensor import enable_grad as enable_grad
-from jitgrad.tensor import grad as grad
-from jitgrad.tensor import jit as jit
-from jitgrad.tensor import manual_seed as manual_seed
-from jitgrad.tensor import no_grad as no_grad
-from jitgrad.tensor import realize as realize
-from jitgrad.tensor import scan as scan
-from jitgrad.tensor import synchronize as synchronize
-from jitgrad.tensor import value_and_grad as value_and_grad
-from jitgrad.tensor import vmap as vmap
-from jitgrad.tensor import while_loop as while_loop
-from jitgrad.tensor.creation import *
-from jitgrad.tensor.datatypes import *
-from jitgrad.tensor.functions import *
-from jitgrad.tensor.selecting import *
+# The imports make many objects and no garbage, and the cycle collector's passes would add a tenth to their time.
+_was_collecting = _gc.isenabled()
+_gc.disable()
+try:
+    from jitgrad import hints as _hints
+    from jitgrad import nn as nn
+    from jitgrad import optim as optim
+    from jitgrad import random as random
+    from jitgrad.errors import TracingError as TracingError
+    from jitgrad.files import *
+    from jitgrad.ir import DType as DType
+    from jitgrad.ir import dtypes as dtypes
+    from jitgrad.settings import options as options
+    from jitgrad.tensor import Tensor as Tensor
+    from jitgrad.tensor import checkpoint as checkpoint
+    from jitgrad.tensor import cond as cond
+    from jitgrad.tensor import enable_grad as enable_grad
+    from jitgrad.tensor import grad as grad
+    from jitgrad.tensor import jit as jit
+    from jitgrad.tensor import manual_seed as manual_seed
+    from jitgrad.tensor import no_grad as no_grad
+    from jitgrad.tensor import realize as realize
+    from jitgrad.tensor import scan as scan
+    from jitgrad.tensor import synchronize as synchronize
+    from jitgrad.tensor import value_and_grad as value_and_grad
+    from jitgrad.tensor import vmap as vmap
+    from jitgrad.tensor import while_loop as while_loop
+    from jitgrad.tensor.creation import *
+    from jitgrad.tensor.datatypes import *
+    from jitgrad.tensor.functions import *
+    from jitgrad.tensor.selecting import *
+finally:
+    if _was_collecting:
+        _gc.enable()
 
 with _contextlib.suppress(ImportError):
     from jitgrad import einops_backend as einops_backend
