@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import chain, permutations
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Self
@@ -73,9 +74,12 @@ class Results:
 
 
 def judge(entries: dict[str, Entry], training: bool, tolerance: float = TOLERANCE) -> dict[str, Entry]:
-    """The entries, with a fault on each whose answer is not that of the first peer that has one."""
-    reference = next((name for name in (*PEERS, US) if name in entries and not entries[name].fault), None)
+    """The entries, with a fault on each whose answer is not that of the first peer whom another contestant bears
+    out, or failing that of the first peer. A peer's long sums can be the ones that are off."""
     agree = losses_agree if training else partial(results_agree, tolerance=tolerance)
+    answers = {name: entries[name].answer for name in (*PEERS, US) if name in entries and not entries[name].fault}
+    borne_out = (a for a, b in permutations(answers, 2) if agree(answers[b], answers[a]))
+    reference = next(chain(borne_out, answers), None)
     fault = f"its loss does not fall as {reference}'s does" if training else f"its answer is not {reference}'s"
     return {
         name: entry
