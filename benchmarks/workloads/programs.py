@@ -161,7 +161,7 @@ def histogram(draw: Draw) -> Case:
     def program(xp, w, x):
         return xp.bincount(xp.astype(xp.clip(x * x * bins, 0, bins - 1), "int32"), bins)
 
-    return Case(program, (Values((draw.job(2_000_000),)),), bins, has_gradient=False, without=("onnxruntime",))
+    return Case(program, (Values((draw.job(2_000_000),)),), bins, has_gradient=False)
 
 
 def per_sample_gradients(draw: Draw) -> Case:
@@ -207,7 +207,7 @@ def hashing(draw: Draw) -> Case:
     documents, length, hashes = draw.job(500), draw.near(100), draw.width(64)
     words, seeds = (Values(shape, 0, 2**31, whole=True, dtype="int32") for shape in ((documents, length), (hashes,)))
     weights = {"seeds": (seeds,)}
-    return Case(program, (words,), documents * hashes, 0, weights, has_gradient=False, without=("onnxruntime",))
+    return Case(program, (words,), documents * hashes, 0, weights, has_gradient=False)
 
 
 def nearest_neighbours(draw: Draw) -> Case:
@@ -232,7 +232,7 @@ def graph_convolution(draw: Draw) -> Case:
     nodes, width = draw.job(10_000), draw.width(64)
     weights = {name: linear_layer(width, width) for name in ("first", "second")}
     inputs = (Values((nodes, width)), *[labels(nodes, 8 * nodes)] * 2)
-    return Case(program, inputs, nodes * width, 4 * nodes * width**2, weights, without=("onnxruntime",))
+    return Case(program, inputs, nodes * width, 4 * nodes * width**2, weights)
 
 
 def game_of_life(draw: Draw) -> Case:
