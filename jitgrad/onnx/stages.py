@@ -98,7 +98,7 @@ class OnnxModel:
     def __call__(self, *tensors: Tensor) -> dict[str, Tensor] | _Pause | None:
         graph, weights = self.network.graph, self.network.weights
         terms = {name: term_of(tensor) for (name, _), tensor in zip(self.arguments, tensors, strict=True)}
-        answers = {place: np.frombuffer(data, dtype) for place, dtype, data in self.answers}
+        answers: dict[Any, Any] = {place: np.frombuffer(data, dtype) for place, dtype, data in self.answers}
         answers |= {place: np.array(term.shape[0], object) for place, term in terms.items() if type(place) is tuple}
         translation = Translation(self.network.device, answers)
         given = {name: translation.operand(term) for name, term in terms.items() if type(name) is str}
