@@ -20,11 +20,7 @@ from jitgrad.runtime.lifetime import immortal
 from jitgrad.runtime.program import Launch, Operand, Require
 
 _SYMBOL = "require"
-_TEXT = """
-define ptx_kernel void @{symbol}(
-    ptr addrspace(1) %earlier, ptr addrspace(1) %flag, ptr addrspace(1) %guard, ptr addrspace(1) %report, i64 %number
-) {{
-  {wait}
+_FLAG_TEST = """
   %first = icmp eq ptr addrspace(1) %earlier, null
   br i1 %first, label %test, label %later
 later:
@@ -33,10 +29,15 @@ later:
   br i1 %fine, label %test, label %done
 test:
   %byte = load i8, ptr addrspace(1) %flag, align 1
-  %failed = icmp eq i8 %byte, 0
-  %word = zext i1 %failed to i32
+  %false = icmp eq i8 %byte, 0"""
+_TEXT = """
+define ptx_kernel void @{symbol}(
+    ptr addrspace(1) %earlier, ptr addrspace(1) %flag, ptr addrspace(1) %guard, ptr addrspace(1) %report, i64 %number
+) {{
+  {test}
+  %word = zext i1 %false to i32
   store i32 %word, ptr addrspace(1) %guard, align 4
-  br i1 %failed, label %fail, label %done
+  br i1 %false, label %fail, label %done
 fail:
   %reported = load volatile i64, ptr addrspace(1) %report, align 8
   %unreported = icmp eq i64 %reported, 0
@@ -63,8 +64,13 @@ _checkers: list[_Checker] = []
 """One, once any program has a check."""
 
 
+def flag_test(target: Target) -> str:
+    """The start of a kernel that sets a guard: `%false` of `%flag`, or a jump to `%done` if `%earlier` is set."""
+    return "\n".join(wait_for_earlier_kernels(target)) + _FLAG_TEST
+
+
 def kernel_text(target: Target) -> str:
-    return _TEXT.format(symbol=_SYMBOL, wait="\n".join(wait_for_earlier_kernels(target)))
+    return _TEXT.format(symbol=_SYMBOL, test=flag_test(target))
 
 
 @on_card

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.gpu.checks import flag_test
 from jitgrad.gpu.driver import Driver, on_card
 from jitgrad.gpu.graphs import Bases, Run
 from jitgrad.gpu.library import builtin_kernel
 from jitgrad.gpu.memory import download
 from jitgrad.gpu.parameters import Parameters
 from jitgrad.ir.target import Target
-from jitgrad.llvm.frames import wait_for_earlier_kernels
 from jitgrad.runtime.program import Launch, Operand
 
 KERNELS_PER_GRAPH = 32
@@ -32,23 +32,14 @@ MOST_PASSES = 256
 
 _TEXT = """
 define ptx_kernel void @turn(ptr addrspace(1) %earlier, ptr addrspace(1) %flag, ptr addrspace(1) %guard, i64 %passes) {{
-  {wait}
-  %unguarded = icmp eq ptr addrspace(1) %earlier, null
-  br i1 %unguarded, label %test, label %later
-later:
-  %before = load i32, ptr addrspace(1) %earlier, align 4
-  %going = icmp eq i32 %before, 0
-  br i1 %going, label %test, label %done
-test:
-  %byte = load i8, ptr addrspace(1) %flag, align 1
-  %ended = icmp eq i8 %byte, 0
-  %word = zext i1 %ended to i64
+  {test}
+  %word = zext i1 %false to i64
   store i64 %word, ptr addrspace(1) %guard, align 8
   %tally = getelementptr i64, ptr addrspace(1) %guard, i64 1
   %old = load i64, ptr addrspace(1) %tally, align 8
   %more = add i64 %old, %passes
-  %first = icmp eq i64 %passes, 0
-  %new = select i1 %first, i64 0, i64 %more
+  %starts = icmp eq i64 %passes, 0
+  %new = select i1 %starts, i64 0, i64 %more
   store i64 %new, ptr addrspace(1) %tally, align 8
   br label %done
 done:
@@ -59,7 +50,7 @@ done:
 
 def turn_text(target: Target) -> str:
     """The kernel leaves two words at the guard: whether the loop has ended, and its passes so far."""
-    return _TEXT.format(wait="\n".join(wait_for_earlier_kernels(target)))
+    return _TEXT.format(test=flag_test(target))
 
 
 @cache
